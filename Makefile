@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+# Only the command line sets these: a shell may have its own DATA or RUN.
+NODES :=
+GPUS :=
+DATA :=
+RECIPE :=
+RUN :=
+ARGS :=
+
+# A value as one shell word, whatever it holds. A leading ~/ still means home.
+word_of = '$(subst ','\'',$(if $(filter ~/%,$(firstword $(value $(1)))),$(subst ~/,$(HOME)/,$(value $(1))),$(value $(1))))'
+
+.PHONY: help setup train eval test lint bench
+
+help: ## list these targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 8
+
+setup: $(INSTALLED) ## create .venv and install the project; the other targets do this when needed
+
+train: $(INSTALLED) ## shard, train and evaluate: [NODES=2] [GPUS=n] [DATA=dir] [RECIPE=name] [RUN=dir] [ARGS="k=v ..."]
+	@exec $(BIN)/python launch/train.py --nodes=$(call word_of,NODES) --gpus=$(call word_of,GPUS) \
+		--data=$(call word_of,DATA) --recipe=$(call word_of,RECIPE) --run=$(call word_of,RUN) $(value ARGS)
+
+eval: $(INSTALLED) ## score a run's new models: RUN=dir
+	$(if $(value RUN),,$(error Name the run: make eval RUN=runs/NAME))
+	@exec $(BIN)/yolov3 eval $(call word_of,RUN) $(value ARGS)
+
+test: $(INSTALLED) ## run the tests: [ARGS="pytest options"]
+	$(BIN)/pytest -n 2 --dist worksteal $(value ARGS)
+
+lint: $(INSTALLED) ## check style, types and the layering of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(INSTALLED) ## run the benchmarks: DATA=coco-style-dataset [ARGS="names"]
+	$(BIN)/python benchmarks/run.py --data=$(call word_of,DATA) $(value ARGS)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@

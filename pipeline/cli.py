@@ -1,0 +1,177 @@
+"""The `yolov3` command. It only dispatches, and imports a stage when it is called, so that `--help` is instant."""
+
+import argparse
+import io
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import get_args
+
+from pipeline import __version__
+from pipeline.config.schema import EvalConfig, Precision, Scorer
+from pipeline.errors import UserError, exit_status
+
+Arguments = argparse.Namespace
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A scheduler's log should not lag behind the job.
+    parser = _parser()
+    # Overrides may follow an option, which argparse alone would refuse.
+    arguments, extra = parser.parse_known_args(argv)
+    if extra and ("overrides" not in arguments or any(word.startswith("-") for word in extra)):
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    if extra:
+        arguments.overrides += extra
+    return exit_status(lambda: arguments.command(arguments))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="yolov3", description="Train, score and deploy YOLOv3.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[Arguments], int | None], purpose: str) -> Callable[..., object]:
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        subparser.set_defaults(command=run)
+        return subparser.add_argument
+
+    def detector_options(option: Callable[..., object], conf: float) -> None:
+        option("--conf", type=float, metavar="C", help=f"least score of a detection (default {conf})")
+        option("--iou", type=float, metavar="T", help="overlap above which NMS drops a box (default 0.45)")
+        option("--max-detections", type=int, metavar="N", help="most detections in an image")
+        option("--batch-size", type=int, metavar="N", help="images per forward pass (default 16)")
+        option("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
+        option("--precision", choices=get_args(Precision), help="by default the fastest that the hardware has")
+
+    option = command("shard", _shard, "write a COCO dataset as WebDataset shards")
+    option("source", type=Path, metavar="SOURCE", help="the dataset's folder, or a label file")
+    option("out", type=Path, metavar="OUT", help="gets a folder for each split")
+    option("--images", type=Path, metavar="DIR", help="the images' folder, if it is not in a usual place")
+
+    option = command("train", _train, "train or resume a run; under torchrun, be one rank of it")
+    option("recipe", metavar="RECIPE", help="demo, quick, coco, paper, classic or a YAML file")
+    option("overrides", nargs="*", default=[], metavar="key=value", help="settings, as --dry-run lists them")
+    option("--dry-run", action="store_true", help="check and print the resolved config, and do nothing else")
+
+    option = command("eval", _evaluate, "score a run's new models, or one model file")
+    option("target", type=Path, metavar="RUN|MODEL", help="a run folder, or a model file with --data and --out")
+    option("--data", type=Path, metavar="SHARDS", help="the shards to score a model file on")
+    option("--out", type=Path, metavar="DIR", help="gets metrics.json and detections.json")
+    option("--scorer", choices=get_args(Scorer), help="default hotcoco")
+    detector_options(option, conf=0.001)
+
+    option = command("score", _score, "score a COCO results file from any detector")
+    option("labels", type=Path, metavar="GT.json")
+    option("detections", type=Path, metavar="DETECTIONS.json")
+    option("--json", action="store_true", help="print only the metrics.json object")
+    option("--scorer", choices=get_args(Scorer), help="default hotcoco")
+    option("--max-detections", type=int, metavar="N", help="detections scored per image and class (default 100)")
+
+    option = command("predict", _predict, "find and draw objects in images, folders and videos")
+    option("model", type=Path, metavar="MODEL")
+    option("inputs", type=Path, nargs="+", metavar="INPUT")
+    option("--out", type=Path, required=True, metavar="DIR", help="gets the drawings and detections.json")
+    detector_options(option, conf=0.25)
+
+    option = command("import", _import, "make a model file from Darknet's files")
+    option("cfg", type=Path, metavar="CFG")
+    option("weights", type=Path, metavar="WEIGHTS")
+    option("out", type=Path, metavar="OUT", help="the .safetensors file to write")
+    option("--names", type=Path, metavar="FILE", help="class names, one a line")
+    option("--resize", choices=["stretch", "letterbox"], help="default stretch, unless the cfg has letter_box=1")
+
+    option = command("export", _export, "write a model file as ONNX or as Darknet's files")
+    option("model", type=Path, metavar="MODEL")
+    option("out", type=Path, metavar="OUT", help="a file for onnx, and a folder for darknet")
+    option("--format", choices=["onnx", "darknet"], required=True)
+
+    option = command("summary", _summary, "list a network's layers, parameters and FLOPs")
+    option("name", metavar="NAME|CFG|MODEL", help="a built-in, timm/<name>, a cfg or a model file")
+    option("--size", type=int, metavar="N", help="input size; by default the file's own, or 416")
+    return parser
+
+
+def _given(arguments: Arguments, *names: str) -> dict:
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+
+
+def _eval_settings(arguments: Arguments, defaults: EvalConfig) -> EvalConfig:
+    from pipeline.config.checks import check_config
+    from pipeline.config.schema import Config
+
+    settings = EvalConfig(**vars(defaults) | _given(arguments, *vars(defaults)))
+    check_config(Config(eval=settings))
+    return settings
+
+
+def _shard(arguments: Arguments) -> None:
+    from pipeline.stages.shard import shard
+
+    shard(arguments.source, arguments.out, arguments.images)
+
+
+def _train(arguments: Arguments) -> int:
+    from pipeline.config.load import load_config, to_yaml
+
+    config = load_config(arguments.recipe, arguments.overrides)
+    if arguments.dry_run:
+        from pipeline.stages.plan import check_without_work
+
+        check_without_work(config)
+        print(to_yaml(config), end="")
+        return 0
+    from pipeline.stages.train import train
+
+    return train(config, arguments.recipe)
+
+
+def _evaluate(arguments: Arguments) -> int:
+    from pipeline.data.shard_reader import ShardSet, open_validation
+    from pipeline.stages.evaluate import evaluate_model, evaluate_run
+    from pipeline.store.run_folder import RunFolder
+
+    target, data, out = arguments.target, arguments.data, arguments.out
+    if not target.exists():
+        raise UserError(f"{target}: no such run folder or model file. Check the path.")
+    if target.is_dir() and not (data or out):
+        config, _ = RunFolder(target).read_config()
+        settings = _eval_settings(arguments, config.eval)
+        return evaluate_run(RunFolder(target), settings, open_validation(config.data), arguments.device)
+    if target.is_dir() or not (data and out):
+        raise UserError(f"{target}: give a run folder alone, or a model file with both --data SHARDS and --out DIR.")
+    evaluate_model(target, ShardSet(data), out, _eval_settings(arguments, EvalConfig()), arguments.device)
+    return 0
+
+
+def _score(arguments: Arguments) -> None:
+    from pipeline.stages.score import score
+
+    score(arguments.labels, arguments.detections, _eval_settings(arguments, EvalConfig()), arguments.json)
+
+
+def _predict(arguments: Arguments) -> int:
+    from pipeline.inference.detector import Detector
+    from pipeline.stages.predict import predict
+
+    options = _given(arguments, "conf", "iou", "max_detections", "batch_size", "device", "precision")
+    return predict(Detector.load(arguments.model, **options), arguments.inputs, arguments.out)
+
+
+def _import(arguments: Arguments) -> None:
+    from pipeline.stages.convert import import_darknet
+
+    import_darknet(arguments.cfg, arguments.weights, arguments.out, arguments.names, arguments.resize)
+
+
+def _export(arguments: Arguments) -> None:
+    from pipeline.stages.convert import export_darknet, export_to_onnx
+
+    (export_darknet if arguments.format == "darknet" else export_to_onnx)(arguments.model, arguments.out)
+
+
+def _summary(arguments: Arguments) -> None:
+    from pipeline.stages.summary import summary
+
+    summary(arguments.name, None if arguments.size is None else (arguments.size, arguments.size))

@@ -1,0 +1,53 @@
+"""What types alone cannot say about a config: ranges, lengths and settings that contradict each other."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from pipeline.config.schema import Config, settings
+from pipeline.errors import UserError
+
+
+def check_config(config: Config) -> None:
+    for key, value, declared in settings(config):
+        low, high = declared.metadata["low"], declared.metadata["high"]
+        for number in _numbers(value):
+            if not (low <= number <= high and math.isfinite(number)):
+                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise UserError(f"{key} cannot be {value}. Give a number {allowed}.")
+    for problem in _contradictions(config):
+        raise UserError(problem)
+
+
+def check_ranks(config: Config, ranks: int) -> None:
+    if config.train.batch_size < ranks:
+        raise UserError(
+            f"train.batch_size={config.train.batch_size} is smaller than the {ranks} ranks, so one would have no "
+            f"image. It is the batch of the whole job: raise it to {ranks} or more, or use fewer ranks."
+        )
+
+
+def _numbers(value: object) -> Iterator[float]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _numbers(item)
+    elif isinstance(value, int | float):
+        yield value
+
+
+def _contradictions(config: Config) -> Iterator[str]:
+    model, scales, tracking = config.model, config.augment.multi_scale, config.tracking
+    if isinstance(model.size, list) and len(model.size) != 2:
+        yield f"model.size={model.size} is not a size. Give one number or [width,height]."
+    if any(len(anchor) != 2 for anchor in model.anchors):
+        yield "model.anchors holds something other than pairs. Write [[width,height],[width,height],...]."
+    if scales and (len(scales) != 2 or scales[0] > scales[1]):
+        yield f"augment.multi_scale={scales} is not a range. Write [least,most], such as [320,608]."
+    if config.train.freeze_backbone and not (model.downloads_backbone or model.weights):
+        yield "train.freeze_backbone=true would keep random weights. Give model.weights or a pretrained backbone."
+    if config.optimizer.name == "nesterov" and not config.optimizer.momentum:
+        yield "optimizer.name=nesterov needs momentum. Raise optimizer.momentum above 0, or use sgd."
+    if re.search(r"[/\\#?%:]|.{129}", tracking.project):
+        yield f"tracking.project='{tracking.project}' is refused by W&B. Use up to 128 characters, none of /\\#?%:"
+    if any(not 1 <= len(tag) <= 64 for tag in tracking.tags):
+        yield f"tracking.tags={tracking.tags} is refused by W&B. Give each tag 1 to 64 characters."

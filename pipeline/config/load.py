@@ -1,0 +1,97 @@
+"""Defaults, then a recipe, then `key=value`, merged by OmegaConf into plain dataclasses."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.config.checks import check_config
+from pipeline.config.schema import Config, settings
+from pipeline.errors import UserError, nearest
+from pipeline.files import read_text
+
+RECIPES = Path(__file__).parent.parent / "conf"
+# A run's config.yaml adds this section. It is passed over, so that the file also serves as a recipe.
+PROVENANCE = "provenance"
+_DECLARED = {key: declared for key, _, declared in settings(Config())}
+_SECTIONS = {key.partition(".")[0] for key in _DECLARED}
+
+
+def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
+    path = _recipe_path(recipe)
+    tree = OmegaConf.structured(Config)
+    for key, value in _dotted(read_yaml(path)):
+        _assign(tree, key, value, f"{path}: ")
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"'{override}' is not a setting. Write key=value, such as train.epochs=10.")
+        _assign(tree, key, _parse(key, text), "")
+    try:
+        config = cast(Config, OmegaConf.to_object(tree))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {_first_line(error)}. Give it a plain value.") from None
+    check_config(config)
+    return config
+
+
+def to_yaml(value: object) -> str:
+    return OmegaConf.to_yaml(value)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = OmegaConf.to_container(OmegaConf.create(read_text(path)))
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, AssertionError) as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds a list. A recipe maps sections to settings, as conf/quick.yaml does.")
+    return {str(key): value for key, value in content.items()}
+
+
+def _recipe_path(recipe: str) -> Path:
+    built_in = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
+    if recipe not in built_in and not Path(recipe).is_file():
+        raise UserError(f"There is no recipe '{recipe}'. Name a YAML file, or one of {', '.join(built_in)}.")
+    return built_in.get(recipe, Path(recipe))
+
+
+def _dotted(recipe: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for section, values in recipe.items():
+        if section == PROVENANCE or (section in _SECTIONS and values is None):
+            continue
+        if isinstance(values, dict):
+            yield from ((f"{section}.{name}", value) for name, value in values.items())
+        else:
+            yield section, values
+
+
+def _parse(key: str, text: str) -> Any:
+    """Text stays as typed where text is wanted: YAML would turn `007` into 7 and `no` into False."""
+    wanted = _DECLARED[key].type if key in _DECLARED else str
+    if wanted is str:
+        return text
+    try:
+        if wanted == list[str]:
+            return yaml.load(text if text.startswith("[") else f"[{text}]", yaml.BaseLoader)
+        return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError):
+        raise UserError(f"{key}: cannot read '{text}'. Write a number, a word or a list such as [416,320].") from None
+
+
+def _assign(tree: DictConfig, key: str, value: Any, origin: str) -> None:
+    if key not in _DECLARED:
+        same_name = [known for known in _DECLARED if known.endswith(f".{key.rpartition('.')[2]}")]
+        raise UserError(f"{origin}unknown key '{key}'. Did you mean '{nearest(key, same_name or _DECLARED)}'?")
+    try:
+        OmegaConf.update(tree, key, value, merge=False)
+    except OmegaConfBaseException as error:
+        meaning = _DECLARED[key].metadata["meaning"]
+        raise UserError(f"{origin}{key} cannot be {value!r}: {_first_line(error)}. Expected: {meaning}.") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).splitlines()[0].rstrip(".")

@@ -1,0 +1,180 @@
+"""Every setting, with its default, its meaning and its range. docs/config.md lists the same keys."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
+Scorer = Literal["hotcoco", "pycocotools"]
+
+GENERATED_SCENES = "scenes"
+TIMM_PREFIX = "timm/"
+MAX_SIDE = 8192
+
+
+def setting(default: Any, meaning: str, low: float = -math.inf, high: float = math.inf, *, free: bool = False) -> Any:
+    """A `free` setting leaves the batches and the schedule alone, so it may change when a run resumes."""
+    metadata = {"meaning": meaning, "low": low, "high": high, "free": free}
+    return field(default_factory=lambda: copy.copy(default), metadata=metadata)
+
+
+@dataclass
+class DataConfig:
+    source: str = setting(
+        "", "A dataset to shard on first use when `data.train` is empty; `scenes` generates one", free=True
+    )
+    shards_dir: str = setting("shards", "Where the shards of `data.source` go", free=True)
+    train: str = setting("", "Folder of training shards")
+    val: str = setting("", "Folder of validation shards; when empty, training images are held out")
+    holdout: float = setting(0.1, "Share of the training images held out when there is no `data.val`", 0.001, 0.9)
+    workers: int | None = setting(
+        None, "Loader processes per rank; by default 0 on a CPU, and a GPU's spare cores up to 8", 0, 256, free=True
+    )
+
+
+@dataclass
+class ModelConfig:
+    name: str = setting("yolov3-tiny", "A built-in, a `.cfg` path or `timm/<name>`")
+    size: int | list[int] = setting(320, "Input size in pixels: one number or `[width,height]`", 32, MAX_SIDE)
+    resize: Literal["letterbox", "stretch"] = setting("letterbox", "How an image is fitted to the input")
+    weights: str = setting("", "A model file to fine-tune, or Darknet weights for `model.name`")
+    pretrained: bool | None = setting(
+        None, "Download a timm backbone's weights; by default when its name has a tag, as `resnet18.a1_in1k` has"
+    )
+    anchors: list[list[float]] = setting([], "`[[width,height],...]` in input pixels, smallest first", 0.1, MAX_SIDE)
+    fit_anchors: bool | None = setting(
+        None, "Fit anchors to the dataset when none are given; by default, unless a cfg or a trained head has its own"
+    )
+
+    @property
+    def downloads_backbone(self) -> bool:
+        wanted = "." in self.name if self.pretrained is None else self.pretrained
+        return wanted and self.name.startswith(TIMM_PREFIX) and not self.weights
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        return (self.size, self.size) if isinstance(self.size, int) else (self.size[0], self.size[1])
+
+
+@dataclass
+class AugmentConfig:
+    mosaic: float = setting(1.0, "Chance that a sample is a mosaic of four images", 0, 1)
+    mosaic_until: float = setting(0.85, "Share of the run after which there are no mosaics", 0, 1)
+    scale: float = setting(0.3, "An image is scaled by 1 plus or minus up to this", 0, 0.9)
+    shift: float = setting(0.1, "A lone image moves by up to this share of the input", 0, 0.45)
+    flip: float = setting(0.5, "Chance of a left-right flip", 0, 1)
+    hue: float = setting(0.015, "Hue turns by up to this share of a full circle", 0, 0.5)
+    saturation: float = setting(1.5, "Saturation is multiplied or divided by up to this", 1, 10)
+    brightness: float = setting(1.3, "Brightness is multiplied or divided by up to this", 1, 10)
+    multi_scale: list[int] = setting(
+        [], "`[least,most]` for the input's longer side, drawn anew during training", 32, MAX_SIDE
+    )
+    multi_scale_every_steps: int = setting(10, "Steps between draws of the input size", 1)
+
+
+@dataclass
+class LossConfig:
+    name: Literal["default", "classic", "paper"] = setting("default", "The assignment and its terms")
+    box: float = setting(5.0, "Weight of the box terms", 0)
+    objectness: float = setting(1.0, "Weight of the objectness term", 0)
+    negatives: float = setting(1.0, "Weight of negatives within the objectness term", 0)
+    classes: float = setting(1.0, "Weight of the class term", 0)
+    ignore_iou: float = setting(0.5, "`classic` and `paper`: a slot that overlaps a box by more is no negative", 0, 1)
+    anchor_ratio: float = setting(4.0, "`default`: an anchor takes boxes whose sides are within this factor", 1)
+
+
+@dataclass
+class OptimizerConfig:
+    name: Literal["sgd", "nesterov", "adam", "adamw", "amsgrad", "rmsprop"] = setting("adamw", "The update rule")
+    lr: float = setting(0.002, "Peak learning rate", 0)
+    backbone_lr: float | None = setting(None, "Peak rate of the backbone; by default `optimizer.lr`", 0)
+    momentum: float = setting(0.9, "Momentum, or the first beta of the Adam family", 0, 0.9999)
+    weight_decay: float = setting(0.05, "Decoupled in `adamw`; added to the gradient in the others", 0)
+    decay_all: bool = setting(False, "Decay biases and BatchNorm too, not only weights")
+    clip_norm: float = setting(10.0, "Largest gradient norm; 0 for no clipping", 0)
+
+
+@dataclass
+class ScheduleConfig:
+    name: Literal["cosine", "step", "multistep"] = setting("cosine", "How the rate decays")
+    warmup_steps: int | None = setting(None, "Steps of warm-up; by default a tenth of the run, up to 2,000", 0)
+    warmup_power: float = setting(1.0, "The rate climbs as this power of the step", 0)
+    final: float = setting(0.01, "`cosine`: the last rate, as a share of the peak", 0, 1)
+    factor: float = setting(0.1, "`step` and `multistep`: what each drop multiplies the rate by", 0, 1)
+    every_epochs: int = setting(20, "`step`: epochs between drops", 1)
+    milestones: list[float] = setting([0.8, 0.9], "`multistep`: shares of the run at which the rate drops", 0, 1)
+
+
+@dataclass
+class TrainConfig:
+    epochs: int = setting(30, "Passes over the training images", 1)
+    steps: int | None = setting(None, "Length of the run in steps; overrides `train.epochs`", 1)
+    batch_size: int = setting(8, "Images per step, over all ranks", 1, 65536)
+    micro_batch_size: int | None = setting(
+        None, "Most images in one forward pass of a rank; gradients accumulate", 1, free=True
+    )
+    freeze_backbone: bool = setting(False, "Keep the backbone's weights and BatchNorm statistics as loaded")
+    average_decay: float = setting(0.9998, "Decay of the published weight average; 0 for the last weights", 0, 1)
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "By default CUDA when there is a GPU", free=True)
+    precision: Precision = setting("auto", "By default the fastest that the hardware has", free=True)
+
+
+@dataclass
+class RunConfig:
+    dir: str = setting("", "The run folder; by default `runs/<dataset>-<recipe>-<hash of the settings>`", free=True)
+    seed: int = setting(0, "Decides the first weights, the sample order and the augmentation", 0, 2**32 - 1)
+
+
+@dataclass
+class CheckpointConfig:
+    every_steps: int = setting(500, "Steps between checkpoints; the last step always has one", 1, free=True)
+    keep: int = setting(2, "How many of the newest checkpoints stay", 1, free=True)
+
+
+@dataclass
+class EvalConfig:
+    every_steps: int = setting(0, "Steps between published models; 0 for the last step alone", 0, free=True)
+    conf: float = setting(0.001, "Least score of a detection", 0, 1, free=True)
+    iou: float = setting(0.45, "NMS drops a box that overlaps a better one of its class by more", 0, 1, free=True)
+    max_detections: int = setting(100, "Detections kept and scored per image", 11, 10000, free=True)
+    batch_size: int = setting(16, "Images per forward pass", 1, 4096, free=True)
+    precision: Precision = setting("auto", "By default the fastest that the hardware has", free=True)
+    scorer: Scorer = setting("hotcoco", "The library that matches detections to labels", free=True)
+
+
+@dataclass
+class TrackingConfig:
+    every_steps: int = setting(10, "Steps between rows of metrics; the last step always has one", 1, free=True)
+    mode: Literal["auto", "offline", "disabled"] = setting(
+        "auto", "W&B: `auto` obeys `WANDB_MODE`, and is otherwise online only when you are logged in", free=True
+    )
+    project: str = setting("", "W&B project; by default `WANDB_PROJECT`, or `yolov3`", free=True)
+    entity: str = setting("", "W&B user or team; by default your own", free=True)
+    name: str = setting("", "W&B run name; by default the run folder's", free=True)
+    tags: list[str] = setting([], "W&B tags", free=True)
+
+
+@dataclass
+class Config:
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
+
+
+def settings(config: Config) -> Iterator[tuple[str, Any, dataclasses.Field]]:
+    """Each dotted key with its value and its declaration."""
+    for section in dataclasses.fields(config):
+        values = getattr(config, section.name)
+        for declared in dataclasses.fields(values):
+            yield f"{section.name}.{declared.name}", getattr(values, declared.name), declared

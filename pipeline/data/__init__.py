@@ -1,0 +1,1 @@
+"""From a labelled dataset to shards, and from shards to augmented batches."""

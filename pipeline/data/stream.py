@@ -1,0 +1,146 @@
+"""The endless stream of augmented batches, from any step on, for any share of the global batch."""
+
+import itertools
+import signal
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from pipeline.config.schema import Config
+from pipeline.data.augment import Augmenter, LabelledPicture, Labels
+from pipeline.data.batch import Batch, pad_targets
+from pipeline.data.order import Draw, SampleOrder, generator, share
+from pipeline.data.records import training_boxes
+from pipeline.data.shard_reader import ShardSet
+from pipeline.errors import UserError
+from pipeline.images import Size, load_picture
+
+# A mosaic takes the images this far ahead in its lane, so each is decoded once and seen four times.
+# No two gaps are alike, so no two images meet twice.
+_MOSAIC_OFFSETS = (0, 1, 4, 6)
+
+_Part = tuple[torch.Tensor, list[Labels]]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Everything that the global batches depend on."""
+
+    shards: ShardSet
+    config: Config
+    stride: int  # input sizes are multiples of this
+
+    @property
+    def order(self) -> SampleOrder:
+        return SampleOrder(len(self.shards), self.config.train.batch_size, self.config.run.seed, self.shards.run_length)
+
+    @property
+    def total_steps(self) -> int:
+        return self.config.train.steps or self.config.train.epochs * self.order.steps_per_epoch
+
+    def input_size(self, step: int) -> Size:
+        augment = self.config.augment
+        if not augment.multi_scale:
+            return self.config.model.input_size
+        rng = generator(self.config.run.seed, Draw.SIZE, step // augment.multi_scale_every_steps)
+        least, most = (side // self.stride for side in augment.multi_scale)
+        return self._with_longer_side(int(rng.integers(least, most, endpoint=True)) * self.stride)
+
+    def parts(self, slots: range, first_step: int) -> Iterator[_Part]:
+        """The images and labels of some slots, step after step."""
+        augment, seed = self.config.augment, self.config.run.seed
+        augmenter = Augmenter(augment, self.config.model.resize)
+        mosaic_steps = augment.mosaic_until * self.total_steps if augment.mosaic else 0
+        lanes = [self._lane(slot, first_step) for slot in slots]
+        ahead: list[deque[LabelledPicture]] = [deque() for _ in slots]
+        for step in itertools.count(first_step):
+            offsets = _MOSAIC_OFFSETS if step < mosaic_steps else (0,)
+            width, height = self.input_size(step)
+            images = np.empty((len(slots), height, width, 3), np.uint8)
+            labels = []
+            for slot, lane, decoded, canvas in zip(slots, lanes, ahead, images, strict=True):
+                decoded.extend(itertools.islice(lane, max(0, offsets[-1] + 1 - len(decoded))))
+                sources = [decoded[offset] for offset in offsets]
+                labels.append(augmenter.draw(canvas, sources, generator(seed, Draw.AUGMENT, step, slot)))
+                decoded.popleft()
+            yield torch.from_numpy(images), labels
+
+    def _lane(self, slot: int, first_step: int) -> Iterator[LabelledPicture]:
+        model, scales = self.config.model, self.config.augment.multi_scale
+        largest_input = self._with_longer_side(scales[1]) if scales else model.input_size
+        class_of_category = {category: index for index, category in enumerate(self.shards.manifest.category_ids)}
+        for window in self.order.windows(slot, first_step):
+            samples = [sample for first, count in window.runs() for sample in self.shards.read(first, count)]
+            for position in window.served:
+                picture = load_picture(samples[position].image, largest_input, model.resize)
+                yield LabelledPicture(picture, *training_boxes(samples[position].labels, class_of_category))
+
+    def _with_longer_side(self, side: int) -> Size:
+        size = self.config.model.input_size
+        width, height = (max(1, round(length * side / max(size) / self.stride)) * self.stride for length in size)
+        return width, height
+
+
+@contextmanager
+def open_batches(
+    stream: Stream, slots: range, first_step: int, workers: int, device: torch.device
+) -> Iterator[Iterator[Batch]]:
+    """Start the loader for a rank's slots. Each worker makes its own slots of every batch."""
+    workers = min(workers, len(slots))
+    cv2.setNumThreads(0)  # Its threads would compete with torch's and with the other workers.
+    loader: DataLoader = DataLoader(
+        _WorkerParts(stream, slots, first_step),
+        batch_size=None,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        pin_memory=device.type == "cuda",
+        prefetch_factor=4 if workers else None,
+        worker_init_fn=_ignore_stop_signals,
+    )
+    parts = iter(loader)
+    try:
+        yield (_joined([next(parts) for _ in range(max(1, workers))], device) for _ in itertools.count())
+    finally:
+        if workers:
+            parts._shutdown_workers()  # type: ignore[attr-defined]  # They ignore the signal that exit would send.
+
+
+@dataclass
+class _WorkerParts(IterableDataset):
+    stream: Stream
+    slots: range
+    first_step: int
+
+    def __iter__(self) -> Iterator[_Part | UserError]:
+        worker = get_worker_info()
+        slots = share(self.slots, worker.id, worker.num_workers) if worker else self.slots
+        try:
+            yield from self.stream.parts(slots, self.first_step)
+        except UserError as error:
+            # Raised in a worker, it would arrive wrapped in a traceback.
+            yield from itertools.repeat(error)
+
+
+def _joined(parts: list[Any], device: torch.device) -> Batch:
+    for part in parts:
+        if isinstance(part, UserError):
+            raise part
+    images = torch.cat([images.to(device, non_blocking=True) for images, _ in parts])
+    return Batch(images, pad_targets([labels for _, part_labels in parts for labels in part_labels], device))
+
+
+def _unchanged(part: Any) -> Any:
+    return part
+
+
+def _ignore_stop_signals(_worker: int) -> None:
+    """A stop signal reaches the whole process group, and the trainer needs batches until it has saved."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)

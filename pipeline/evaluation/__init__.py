@@ -1,0 +1,1 @@
+"""COCO scoring of detections, models and runs."""

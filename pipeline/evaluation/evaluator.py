@@ -1,0 +1,42 @@
+"""Running a detector over a set of shards, which hold all that scoring needs."""
+
+from collections.abc import Iterator
+
+from pipeline.data.classes import describe_classes, match_classes
+from pipeline.data.records import ImageLabels, LabelSet
+from pipeline.data.shard_reader import ShardSet
+from pipeline.errors import UserError
+from pipeline.evaluation.scoring import Detection
+from pipeline.inference.detector import Detector
+from pipeline.inference.results import coco_rows
+from pipeline.terminal import with_bar
+
+
+def detect_all(detector: Detector, shards: ShardSet) -> tuple[LabelSet, list[Detection]]:
+    """The labels and the detections, both with the dataset's own ids."""
+    category_of_class = _categories(detector.classes, shards)
+    labels: list[ImageLabels] = []
+
+    def images() -> Iterator[bytes]:
+        for sample in shards:
+            labels.append(sample.labels)
+            yield sample.image
+
+    detections = [
+        Detection(labels[position].image_id, category_of_class[class_id], bbox, score)
+        for position, found in enumerate(with_bar(detector.stream(images()), "Evaluating", len(shards)))
+        for class_id, bbox, score in coco_rows(found)
+    ]
+    return LabelSet(shards.folder, shards.manifest.classes, shards.manifest.category_ids, labels), detections
+
+
+def _categories(classes: list[str], shards: ShardSet) -> list[int]:
+    match = match_classes(classes, shards.manifest.classes)
+    if match is None:
+        raise UserError(
+            f"The model's {describe_classes(classes)} match the {describe_classes(shards.manifest.classes)} of "
+            f"{shards.folder} neither by name nor by order. Use a dataset with the model's classes."
+        )
+    if match.differences:
+        print(f"Classes are matched by order, taking {', '.join(match.differences)}.")
+    return [shards.manifest.category_ids[index] for index in match.dataset_index]

@@ -1,0 +1,32 @@
+"""Boxes and their names, drawn at a size that suits the image."""
+
+import colorsys
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from pipeline.inference.detector import Detections
+
+_GOLDEN_TURN = 0.618034  # Steps of this round the colour wheel keep neighbouring classes apart.
+
+
+def draw_detections(pixels: np.ndarray, found: Detections) -> Image.Image:
+    image = Image.fromarray(pixels)
+    pen = ImageDraw.Draw(image)
+    line, font = max(1, round(max(image.size) / 320)), ImageFont.load_default(max(11, round(max(image.size) / 45)))
+    # Worst first, and names after boxes, so that the best are on top and no line crosses a name.
+    rows = list(zip(found.boxes.tolist(), found.scores, found.class_ids, found.names, strict=True))[::-1]
+    for corners, _, class_id, _ in rows:
+        pen.rectangle(corners, outline=_colour(class_id), width=line)
+    for corners, score, class_id, name in rows:
+        text = f"{name} {score:.2f}"
+        _, _, width, height = pen.textbbox((2 * line, line), text, font)
+        left, top = max(0, min(corners[0], image.width - width)), max(0, corners[1] - height)
+        pen.rectangle((left, top, left + width, top + height), fill=_colour(class_id))
+        pen.text((left + line, top), text, "black", font)
+    return image
+
+
+def _colour(class_id: int) -> tuple[int, ...]:
+    """Pale enough for black text."""
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(class_id * _GOLDEN_TURN % 1, 0.6, 1))

@@ -1,0 +1,30 @@
+"""The network with its decoder, as it is deployed."""
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.images import Size
+from pipeline.model.graph import Network, network_input
+from pipeline.model.specs import BOX_FIELDS
+
+
+class Predictor(nn.Module):
+    """Takes over a network, and folds its BatchNorm."""
+
+    def __init__(self, network: Network, size: Size, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.network = network.fold_batch_norm().requires_grad_(False)
+        self.network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._grids, self._device, self._dtype = network.grids(size, device), device, dtype
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """From what `Network` takes to corners (images, slots, 4) and scores (images, slots, classes)."""
+        heads = self.network(images)
+        corners = [grid.decode(logits) for grid, logits in zip(self._grids, heads, strict=True)]
+        scores = [logits[..., BOX_FIELDS:].sigmoid() * logits[..., 4:BOX_FIELDS].sigmoid() for logits in heads]
+        return torch.cat(corners, dim=1), torch.cat(scores, dim=1)
+
+    @torch.inference_mode()
+    def predict(self, canvases: Tensor) -> tuple[Tensor, Tensor]:
+        """As `forward`, from uint8 (images, height, width, 3) on the CPU."""
+        return self(network_input(canvases.to(self._device), self._dtype))

@@ -1,0 +1,1 @@
+"""Which prediction answers for which box, and what its errors cost."""

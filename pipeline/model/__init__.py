@@ -1,0 +1,1 @@
+"""A list of layer specs, and the module that runs it."""

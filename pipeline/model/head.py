@@ -1,0 +1,68 @@
+"""A head's grid of slots, and the one box decoder that the loss, evaluation, prediction and ONNX share."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pipeline.images import Size
+from pipeline.model.specs import Yolo
+
+_MAX_LOG_SIZE = 10.0  # Far past any real box, and keeps areas finite.
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A slot is one anchor at one cell. Slots run through rows, then columns, then anchors. Pairs are x, y."""
+
+    spec: Yolo
+    columns: int
+    rows: int
+    shape: Tensor  # (2,) columns and rows
+    stride: Tensor  # (2,) input pixels per cell
+    all_anchors: Tensor  # (the network's anchors, 2) in input pixels
+    mask: Tensor  # (this head's anchors,) as indices into `all_anchors`
+    slot_cells: Tensor  # (slots, 2)
+    slot_anchors: Tensor  # (slots, 2)
+
+    @classmethod
+    def build(cls, spec: Yolo, columns: int, rows: int, input_size: Size, device: torch.device) -> "Grid":
+        shape, mask = torch.tensor([columns, rows], device=device), torch.tensor(spec.mask, device=device)
+        anchors = torch.tensor(spec.anchors, dtype=torch.float32, device=device)
+        cells = torch.cartesian_prod(torch.arange(rows, device=device), torch.arange(columns, device=device))
+        return cls(
+            spec,
+            columns,
+            rows,
+            shape,
+            stride=torch.tensor(input_size, device=device) / shape,
+            all_anchors=anchors,
+            mask=mask,
+            slot_cells=cells.flip(1).repeat_interleave(len(spec.mask), dim=0).float(),
+            slot_anchors=anchors[mask].repeat(rows * columns, 1),
+        )
+
+    @property
+    def slots(self) -> int:
+        return self.rows * self.columns * len(self.spec.mask)
+
+    @property
+    def reach(self) -> float:
+        """How far outside its cell a slot can put a centre, in cells."""
+        return (self.spec.scale_xy - 1) / 2
+
+    def decode(self, logits: Tensor) -> Tensor:
+        """From a head's output (images, slots, 5 + classes) to corners in input pixels (images, slots, 4)."""
+        centres = (logits[..., :2].sigmoid() * self.spec.scale_xy - self.reach + self.slot_cells) * self.stride
+        half_sizes = logits[..., 2:4].clamp(max=_MAX_LOG_SIZE).exp() * self.slot_anchors / 2
+        return torch.cat([centres - half_sizes, centres + half_sizes], dim=-1)
+
+    def encode(self, corners: Tensor) -> tuple[Tensor, Tensor]:
+        """What `decode` needs to give these boxes: the sigmoids of x and y, and the logits of width and height."""
+        centres, sizes = centres_and_sizes(corners)
+        offsets = (centres / self.stride - self.slot_cells + self.reach) / self.spec.scale_xy
+        return offsets, (sizes / self.slot_anchors).log()
+
+
+def centres_and_sizes(corners: Tensor) -> tuple[Tensor, Tensor]:
+    return (corners[..., :2] + corners[..., 2:]) / 2, corners[..., 2:] - corners[..., :2]

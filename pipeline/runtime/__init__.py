@@ -1,0 +1,1 @@
+"""The process among its peers: devices, ranks and signals."""

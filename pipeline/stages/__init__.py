@@ -1,0 +1,1 @@
+"""One module per command. Stages build objects from settings and meet only through files."""

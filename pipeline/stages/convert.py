@@ -1,0 +1,58 @@
+"""`yolov3 import` and `yolov3 export`: between a model file and other tools' files."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from pipeline.errors import UserError
+from pipeline.files import published, read_text
+from pipeline.images import Resize
+from pipeline.inference.onnx import export_onnx
+from pipeline.model import specs
+from pipeline.model.darknet.cfg import Cfg, format_cfg, read_cfg
+from pipeline.model.darknet.weights import covered_layers, read_weights, write_weights
+from pipeline.model.graph import Network
+from pipeline.store.model_card import SUFFIX, ModelCard
+from pipeline.store.model_file import load_model, save_model
+
+
+def import_darknet(cfg_file: Path, weights: Path, out: Path, names_file: Path | None, resize: Resize | None) -> None:
+    if out.suffix.lower() != SUFFIX:
+        raise UserError(f"{out}: a model file's name ends in {SUFFIX}. Use {out.with_suffix(SUFFIX)}.")
+    cfg = read_cfg(cfg_file)
+    count = next(iter(specs.heads(cfg.layers).values())).classes
+    names = _read_names(names_file) if names_file else [str(index) for index in range(count)]
+    if len(names) != count:
+        raise UserError(
+            f"{names_file} has {len(names)} names, and {cfg_file} has {count} classes. Give one name a line."
+        )
+    layer_count = covered_layers(cfg.layers, cfg.size, weights)
+    network = Network(cfg.layers, cfg.size)
+    read_weights(network, weights, layer_count)
+    card = ModelCard(cfg.layers, names, list(range(count)), cfg.size, resize or cfg.resize)
+    save_model(out, card, network.state_dict())
+    print(f"Wrote {out}: {layer_count} layers, {count} classes, {card.resize} to {cfg.size[0]}x{cfg.size[1]}")
+
+
+def export_darknet(model: Path, out: Path) -> None:
+    card, network = load_model(model)
+    text = format_cfg(Cfg(card.layers, card.size, card.resize))
+    with ExitStack() as drafts:
+        cfg, weights, names = (
+            drafts.enter_context(published(out / f"{model.stem}{suffix}")) for suffix in (".cfg", ".weights", ".names")
+        )
+        cfg.write_text(text, "utf-8")
+        write_weights(network, weights)
+        names.write_text("".join(f"{' '.join(name.split()) or '_'}\n" for name in card.classes), "utf-8")
+    print(f"Wrote {out / model.stem}.cfg, .weights and .names. Resize images by {card.resize}.")
+
+
+def export_to_onnx(model: Path, out: Path) -> None:
+    if out.is_dir() or out.suffix.lower() == SUFFIX:
+        raise UserError(f"{out} is not a place for an ONNX model. Name a file such as {model.stem}.onnx.")
+    card, network = load_model(model)
+    difference = export_onnx(network, card, out)
+    print(f"Wrote {out}. ONNX Runtime agrees with torch to {difference:.1e}.")
+
+
+def _read_names(path: Path) -> list[str]:
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]

@@ -1,0 +1,146 @@
+"""`yolov3 train`: one rank of a job. It builds the objects, resumes if it can, and runs the loop."""
+
+import dataclasses
+import os
+from contextlib import ExitStack, closing
+from functools import partial
+
+import msgspec
+import torch
+
+from pipeline.config.schema import Config
+from pipeline.data.order import share
+from pipeline.data.stream import Stream, open_batches
+from pipeline.errors import INTERRUPTED, UserError
+from pipeline.files import write_json
+from pipeline.loss.losses import build_loss
+from pipeline.model.graph import Network
+from pipeline.model.shapes import largest_stride
+from pipeline.model.specs import TimmBackbone
+from pipeline.parallel import usable_cores
+from pipeline.runtime.distributed import World, join_world
+from pipeline.runtime.hardware import choose_dtype, dtype_name, keep_freed_memory
+from pipeline.runtime.preemption import exit_with_parents, stop_requests
+from pipeline.stages.model_setup import initialise
+from pipeline.stages.plan import Plan, plan_run
+from pipeline.store.checkpoints import CheckpointWriter, load_checkpoint, newest_checkpoint
+from pipeline.store.run_folder import Provenance
+from pipeline.tracking.metrics_log import MetricsLog
+from pipeline.tracking.progress import ProgressDisplay
+from pipeline.tracking.wandb_sink import WandbSink
+from pipeline.training.loop import train_loop
+from pipeline.training.optim import Schedule
+from pipeline.training.recorder import Recorder
+from pipeline.training.replica import replicate
+from pipeline.training.state import TrainState
+from pipeline.training.step import Stepper
+from pipeline.training.throughput import Meter
+
+# A launcher that runs several nodes on one machine says here how many cores each rank has.
+CORES_VARIABLE = "YOLOV3_CORES_PER_RANK"
+_MAX_DEFAULT_WORKERS = 8
+
+
+def train(config: Config, recipe: str) -> int:
+    exit_with_parents()
+    keep_freed_memory()
+    with join_world(config.train.device) as world, ExitStack() as resources:
+        plan = world.on_main(lambda: plan_run(config, recipe, world.size))
+        config, run = plan.config, plan.run
+        provenance = world.on_main(lambda: resources.enter_context(run.held(config, plan.inputs)))
+        checkpoint = world.on_main(lambda: newest_checkpoint(run.checkpoints_dir))
+        if checkpoint:
+            plan = dataclasses.replace(plan, card=checkpoint.card)
+        first_step = checkpoint.step if checkpoint else 0
+        stream = Stream(plan.train, config, largest_stride(plan.card.layers))
+        if first_step == stream.total_steps:
+            print(f"{run.path} has finished its {first_step} steps already.")
+            return 0
+
+        slots = share(range(config.train.batch_size), world.rank, world.size)
+        workers = _loader_workers(config, world)
+        # Loader workers are forked, so they start before the model takes memory and before W&B starts its threads.
+        batches = resources.enter_context(open_batches(stream, slots, first_step, workers, world.device))
+        stepper = build_stepper(plan, stream, world, first_step)
+        _announce(plan, stream, stepper, first_step)
+        checkpoints = CheckpointWriter(run.checkpoints_dir, config.checkpoint.keep, plan.card, world)
+        recorder = None
+        if world.is_main:
+            recorder = resources.enter_context(closing(_recorder(plan, stream, provenance, first_step)))
+        meter = Meter(world, config.train.batch_size, stream.total_steps)
+        try:
+            with stop_requests() as stop_requested:
+                step = train_loop(stepper, batches, first_step, meter, checkpoints, recorder, stop_requested)
+        except torch.OutOfMemoryError:
+            held = min(len(slots), config.train.micro_batch_size or len(slots))
+            raise UserError(
+                f"{world.device} ran out of memory with {held} images at a time. "
+                f"Set train.micro_batch_size={max(1, held // 2)}, which keeps the batch, or lower model.size."
+            ) from None
+        resources.close()
+        if step < stream.total_steps:
+            print(f"Stopped at step {step}. The same command resumes.")
+            return INTERRUPTED
+        print(f"Trained {run.model_file('last')}")
+        return 0
+
+
+def build_stepper(plan: Plan, stream: Stream, world: World, first_step: int) -> Stepper:
+    config, card = plan.config, plan.card
+    torch.manual_seed(config.run.seed)
+    torch.backends.cudnn.benchmark = True
+    network = Network(card.layers, card.size)
+    if not first_step:
+        # Rank 0 alone reads or downloads the weights, and `replicate` hands them round.
+        print(world.on_main(lambda: initialise(network, config.model, card.classes)))
+    if isinstance(card.layers[0], TimmBackbone):
+        network.blocks[0].freeze_unused()  # type: ignore[operator]
+    if config.train.freeze_backbone:
+        network.freeze_backbone()
+    network.train().to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    replica = replicate(network, world, card.size)
+
+    dtype = choose_dtype(config.train.precision, world.device)
+    state = TrainState.build(network, config, dtype, world.device)
+    if first_step:
+        state.restore(partial(load_checkpoint, plan.run.checkpoints_dir, first_step), dtype)
+    schedule = Schedule(config.schedule, stream.total_steps, stream.order.steps_per_epoch)
+    return Stepper(state, replica, build_loss(config.loss), schedule, config, world, dtype)
+
+
+def _loader_workers(config: Config, world: World) -> int:
+    if config.data.workers is not None:
+        return config.data.workers
+    if world.device.type == "cpu":
+        return 0  # The step wants every core, and loading is a small part of it.
+    cores = int(os.environ.get(CORES_VARIABLE) or usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    return max(1, min(cores - 1, _MAX_DEFAULT_WORKERS))
+
+
+def _recorder(plan: Plan, stream: Stream, provenance: Provenance, first_step: int) -> Recorder:
+    config, run = plan.config, plan.run
+    if not config.data.val and not first_step:
+        held_out = [{"image_id": sample.labels.image_id, "file_name": sample.labels.file_name} for sample in plan.val]
+        write_json(run.path / "holdout.json", held_out)
+    described = dataclasses.asdict(config) | {"provenance": msgspec.to_builtins(provenance)}
+    return Recorder(
+        run,
+        plan.card,
+        MetricsLog(run.metrics_file, first_step),
+        WandbSink(config.tracking, run.path.resolve(), provenance.run_id, described),
+        ProgressDisplay(first_step, stream.total_steps, stream.order.steps_per_epoch),
+    )
+
+
+def _announce(plan: Plan, stream: Stream, stepper: Stepper, first_step: int) -> None:
+    world, order, (width, height) = stepper.world, stream.order, plan.card.size
+    millions = sum(parameter.numel() for parameter in stepper.state.network.parameters()) / 1e6
+    ranks = f"{world.size} ranks" if world.size > 1 else "1 rank"
+    print(f"Run {plan.run.path}: {millions:.1f}M parameters at {width}x{height}, ", end="")
+    print(f"{ranks} on {world.device.type} in {dtype_name(stepper.dtype)}")
+    print(f"{order.images:,} images in batches of {order.batch_size}: {order.steps_per_epoch:,} steps an epoch", end="")
+    print(f", and a different {order.remainder} left over each time" if order.remainder else "")
+    if not plan.config.data.val:
+        print(f"There is no data.val, so {len(plan.val):,} more images are held out; holdout.json lists them.")
+    if first_step:
+        print(f"Resuming from step {first_step}.")

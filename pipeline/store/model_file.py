@@ -1,0 +1,48 @@
+"""Model files: safetensors with the card in the metadata. Loading one runs no code from it."""
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from pipeline.errors import UserError
+from pipeline.files import published
+from pipeline.model.graph import Network
+from pipeline.store.model_card import Header, ModelCard, read_header
+
+
+def save_model(path: Path, card: ModelCard, weights: dict[str, Tensor]) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+    metadata = Header(card, sha256="").as_metadata()
+    metadata["sha256"] = _digest(metadata, tensors)
+    with published(path) as draft:
+        # Written by us, not by `save_file`, so that it gets the usual permissions and a full disk is an OSError.
+        draft.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+def load_model(path: Path) -> tuple[ModelCard, Network]:
+    header = read_header(path)
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  # It is not a dict.
+            if _digest(file.metadata(), tensors) != header.sha256:
+                raise RuntimeError("its content does not match its hash")
+        network = Network(header.card.layers, header.card.size)
+        network.load_state_dict(tensors)
+    except (SafetensorError, RuntimeError) as error:
+        raise UserError(f"{path} is damaged: {str(error).splitlines()[0]}. Copy it again.") from None
+    return header.card, network.eval()
+
+
+def _digest(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
+    """Over the metadata as text, so that a later release with more fields still finds the same hash."""
+    described = {key: text for key, text in metadata.items() if key != "sha256"}
+    digest = hashlib.sha256(msgspec.json.encode(described, order="sorted"))
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,32 @@
+"""Bars and tables. Names from a user's files are never read as markup."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+Item = TypeVar("Item")
+_LOG_WIDTH = 200  # A log has no width, and rich would otherwise fold its rows at 80 columns.
+
+
+def console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _LOG_WIDTH)
+
+
+def with_bar(items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
+    """The same items, with a progress bar when there is a terminal to show it."""
+    yield from track(items, description, total, console=console(), transient=True, disable=not sys.stdout.isatty())
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
+    """The first `text_columns` are set to the left, and the figures after them to the right."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for position, column in enumerate(columns):
+        table.add_column(column, justify="left" if position < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    console().print(table)

@@ -1,0 +1,36 @@
+"""What the user sees of training: a bar on a terminal, and plain lines in a log."""
+
+import sys
+from datetime import timedelta
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from pipeline.terminal import console
+from pipeline.tracking.metrics_log import Row
+
+
+class ProgressDisplay:
+    def __init__(self, first_step: int, total_steps: int, steps_per_epoch: int) -> None:
+        self._total_steps, self._steps_per_epoch = total_steps, steps_per_epoch
+        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[row]}")
+        self._bar = Progress(*columns, console=console(), refresh_per_second=2, disable=not sys.stdout.isatty())
+        self._task = self._bar.add_task(self._epoch(first_step + 1), total=total_steps, completed=first_step, row="")
+        self._bar.start()
+
+    def advance(self, step: int) -> None:
+        self._bar.update(self._task, completed=step, description=self._epoch(step))
+
+    def show(self, row: Row) -> None:
+        left = timedelta(seconds=round(row["seconds_left"]))
+        figures = f"loss {row['loss']:.3f}  lr {row['lr']:.1e}  {row['images_per_second']:.1f} images/s  {left} left"
+        if self._bar.disable:
+            print(f"step {row['step']}/{self._total_steps}  {self._epoch(int(row['step']))}  {figures}")
+        self._bar.update(self._task, row=figures)
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def _epoch(self, step: int) -> str:
+        current, last = (-(-count // self._steps_per_epoch) for count in (step, self._total_steps))
+        return f"epoch {current}/{last}"

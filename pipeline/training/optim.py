@@ -1,0 +1,77 @@
+"""The optimizer, and the learning rate as a function of the step."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from pipeline.config.schema import OptimizerConfig, ScheduleConfig
+from pipeline.model.graph import Network
+
+_LONGEST_DEFAULT_WARMUP = 2000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: ScheduleConfig
+    total_steps: int
+    steps_per_epoch: int
+
+    def factor(self, step: int) -> float:
+        """The share of the peak rate at a step, counted from 0."""
+        config, warmup = self.config, self.config.warmup_steps
+        if warmup is None:
+            warmup = min(self.total_steps // 10, _LONGEST_DEFAULT_WARMUP)
+        if step < warmup:
+            return ((step + 1) / warmup) ** config.warmup_power
+        match config.name:
+            case "cosine":
+                progress = (step - warmup) / max(1, self.total_steps - 1 - warmup)
+                return config.final + (1 - config.final) * (1 + math.cos(math.pi * progress)) / 2
+            case "step":
+                return config.factor ** (step // (config.every_epochs * self.steps_per_epoch))
+            case "multistep":
+                return config.factor ** sum(step >= round(share * self.total_steps) for share in config.milestones)
+
+
+def build_optimizer(network: Network, config: OptimizerConfig) -> Optimizer:
+    """Each group carries its `peak_lr`, and the `name` under which its rate is logged."""
+    in_backbone = set(network.backbone.parameters())
+    backbone_lr = config.lr if config.backbone_lr is None else config.backbone_lr
+    groups: dict[tuple[bool, bool], dict[str, Any]] = {}
+    for parameter in network.parameters():
+        if parameter.requires_grad:
+            backbone, decays = parameter in in_backbone, config.decay_all or parameter.ndim > 1
+            name, peak = ("backbone_lr", backbone_lr) if backbone else ("lr", config.lr)
+            group = {"name": name, "peak_lr": peak, "weight_decay": config.weight_decay * decays, "params": []}
+            groups.setdefault((backbone, decays), group)["params"].append(parameter)
+    optimizer = _optimizer(list(groups.values()), config)
+    _create_state(optimizer)
+    return optimizer
+
+
+def _optimizer(groups: list[dict[str, Any]], config: OptimizerConfig) -> Optimizer:
+    momentum, betas = config.momentum, (config.momentum, 0.999)
+    match config.name:
+        case "sgd" | "nesterov":
+            return torch.optim.SGD(groups, lr=0, momentum=momentum, nesterov=config.name == "nesterov", fused=True)
+        case "adam" | "amsgrad":
+            return torch.optim.Adam(groups, lr=0, betas=betas, amsgrad=config.name == "amsgrad", fused=True)
+        case "adamw":
+            return torch.optim.AdamW(groups, lr=0, betas=betas, fused=True)
+        case "rmsprop":
+            return torch.optim.RMSprop(groups, lr=0, momentum=momentum, foreach=True)  # It has no fused form.
+
+
+def _create_state(optimizer: Optimizer) -> None:
+    """torch makes the state in the first step. Take one at rate 0, so that a checkpoint always has the same keys."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    for state in optimizer.state.values():
+        for tensor in state.values():
+            tensor.zero_()

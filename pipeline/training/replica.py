@@ -1,0 +1,35 @@
+"""Wrapping the network for data-parallel training."""
+
+import warnings
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pipeline.images import Size
+from pipeline.model.graph import Network, network_input
+from pipeline.runtime.distributed import World
+
+
+def replicate(network: Network, world: World, size: Size) -> nn.Module:
+    """Give every rank the weights of rank 0, and return the module whose backward pass averages the gradients."""
+    if world.size == 1:
+        return network
+    for buffer in network.buffers():
+        torch.distributed.broadcast(buffer, src=0)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # The option's new name is not in 2.11.
+        replica = DistributedDataParallel(network, broadcast_buffers=False, gradient_as_bucket_view=True)
+    if world.size > 2:
+        _settle_buckets(replica, world, size)
+    return replica
+
+
+def _settle_buckets(replica: DistributedDataParallel, world: World, size: Size) -> None:
+    """DDP regroups gradients after its first pass, which reorders sums over three or more ranks.
+
+    A blank pass gets that done, so that the first step after a resume adds up as it did in the unbroken run.
+    """
+    blank = torch.zeros(1, size[1], size[0], 3, dtype=torch.uint8, device=world.device)
+    logits = replica.eval()(network_input(blank, torch.float32))
+    torch.stack([head.sum() for head in logits]).sum().backward()
+    replica.train().zero_grad()

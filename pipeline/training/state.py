@@ -1,0 +1,57 @@
+"""Everything that a step changes. With the step number, it is all that an exact resume needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pipeline.config.schema import Config
+from pipeline.model.graph import Network
+from pipeline.training.ema import WeightAverage
+from pipeline.training.optim import build_optimizer
+
+
+@dataclass(frozen=True)
+class TrainState:
+    network: Network
+    optimizer: torch.optim.Optimizer
+    average: WeightAverage
+    scaler: torch.amp.GradScaler
+    skipped_in_a_row: Tensor
+
+    @classmethod
+    def build(cls, network: Network, config: Config, dtype: torch.dtype, device: torch.device) -> "TrainState":
+        # Only fp16 needs its loss scaled. But the scaler also skips a non-finite step with no wait for the GPU,
+        # so the other precisions use one whose scale stays at 1.
+        scaler = torch.amp.GradScaler(device.type, init_scale=1024.0 if dtype == torch.float16 else 1.0)
+        optimizer = build_optimizer(network, config.optimizer)
+        average = WeightAverage(network, config.train.average_decay)
+        return cls(network, optimizer, average, scaler, torch.zeros((), dtype=torch.int64, device=device))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """By name. All but the scaler's are the live tensors."""
+        scaler = self.scaler.state_dict()
+        return {
+            **{f"network.{name}": tensor for name, tensor in self.network.state_dict().items()},
+            **{f"average.{name}": tensor for name, tensor in self.average.weights.items()},
+            **{
+                f"optimizer.{name}.{kind}": tensor
+                for name, parameter in self.network.named_parameters()
+                for kind, tensor in self.optimizer.state.get(parameter, {}).items()
+            },
+            "scaler.scale": torch.tensor(scaler["scale"]),
+            "scaler.good_steps": torch.tensor(scaler["_growth_tracker"]),
+            "skipped_in_a_row": self.skipped_in_a_row,
+        }
+
+    def statistics_names(self) -> set[str]:
+        """BatchNorm statistics differ by rank and do not affect the gradient. Rank 0's are the ones that count."""
+        return {f"{copy}.{name}" for name, _ in self.network.named_buffers() for copy in ("network", "average")}
+
+    def restore(self, fill: Callable[[dict[str, Tensor]], None], dtype: torch.dtype) -> None:
+        tensors = self.tensors()
+        fill(tensors)
+        if dtype == torch.float16:
+            restored = {"scale": tensors["scaler.scale"].item(), "_growth_tracker": tensors["scaler.good_steps"].item()}
+            self.scaler.load_state_dict(self.scaler.state_dict() | restored)
