@@ -1,6 +1,7 @@
 """Several torchrun agents on this machine: how they share it, and how they start and stop together."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.errors import ERROR_FILE_VARIABLE, UserError
+from pipeline.errors import CRASH_REPORT, MISTAKE_REPORT, REPORTS_VARIABLE, UserError
 from pipeline.runtime.distributed import STORE_VARIABLE
 from pipeline.runtime.preemption import LIFELINE_VARIABLE, stop_requests
 from pipeline.stages.train import CORES_VARIABLE
@@ -62,16 +63,25 @@ def run_nodes(layout: Layout, arguments: list[str], log_dir: Path) -> bool:
                 statuses = [agent.poll() for agent in agents]
         finally:
             _stop(agents)
-        if (error_file := Path(meeting, "error")).exists():
-            raise UserError(error_file.read_text())
-        if stop_requested.is_set():
-            return False
-    for node, status in enumerate(statuses):
-        if status:
-            ending = "\n".join(logs[node].read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:])
-            cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"failed, with:\n{ending}\n"
-            raise UserError(f"Node {node} {cause}. The logs are in {log_dir}. The same command resumes.")
-    return True
+        if (mistake := Path(meeting, MISTAKE_REPORT)).exists():
+            raise UserError(mistake.read_text())
+        if any(statuses):
+            cause = _first_cause(statuses, logs, Path(meeting, CRASH_REPORT))
+            raise UserError(f"{cause}\nThe logs are in {log_dir}. The same command resumes.")
+        return not stop_requested.is_set()
+
+
+def _first_cause(statuses: list[int | None], logs: list[Path], crash: Path) -> str:
+    """A killed process leaves no report, and makes the others crash. So kills are looked for first."""
+    texts = [log.read_text(errors="replace") for log in logs]
+    for node, (status, text) in enumerate(zip(statuses, texts, strict=True)):
+        if status and status < 0:
+            return f"Node {node} was killed by {signal.Signals(-status).name}."
+        if killed := re.search(r"failed \(exitcode: -(?!6\))(\d+)\)", text):  # An abort, 6, is how gloo may echo.
+            return f"A worker on node {node} was killed by {signal.Signals(int(killed[1])).name}. Was memory short?"
+    node = next(node for node, status in enumerate(statuses) if status)
+    details = crash.read_text() if crash.exists() else "\n".join(texts[node].splitlines()[-_LOG_LINES_SHOWN:])
+    return f"The job failed:\n{details.rstrip()}"
 
 
 def _start(layout: Layout, node: int, arguments: list[str], meeting: Path, log: Path) -> subprocess.Popen:
@@ -85,7 +95,7 @@ def _start(layout: Layout, node: int, arguments: list[str], meeting: Path, log: 
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     environment = os.environ | {
         STORE_VARIABLE: str(meeting),
-        ERROR_FILE_VARIABLE: str(meeting / "error"),
+        REPORTS_VARIABLE: str(meeting),
         LIFELINE_VARIABLE: "1",
         CORES_VARIABLE: str(layout.cores_per_rank),
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",

@@ -5,11 +5,14 @@ import difflib
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-# A launcher names a file here. The first rank to fail writes its message there, and the launcher shows it once.
-ERROR_FILE_VARIABLE = "YOLOV3_ERROR_FILE"
+# A launcher names a folder here. The first rank to fail leaves its message there, to be shown once, without the
+# echoes of the ranks that fail because it has gone.
+REPORTS_VARIABLE = "YOLOV3_REPORTS_DIR"
+MISTAKE_REPORT, CRASH_REPORT = "mistake", "crash"
 INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -33,8 +36,15 @@ def exit_status(command: Callable[[], int | None]) -> int:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         message = f"{where}{error.strerror or error}. Check the path, its permissions and the free space."
+    except Exception:
+        _tell_launcher(CRASH_REPORT, traceback.format_exc())
+        raise
     print(f"error: {message}", file=sys.stderr)
-    if error_file := os.environ.get(ERROR_FILE_VARIABLE):
-        with contextlib.suppress(OSError), Path(error_file).open("x") as first_error:
-            first_error.write(message)
+    _tell_launcher(MISTAKE_REPORT, message)
     return 1
+
+
+def _tell_launcher(report: str, text: str) -> None:
+    if folder := os.environ.get(REPORTS_VARIABLE):
+        with contextlib.suppress(OSError), Path(folder, report).open("x") as first:
+            first.write(text)

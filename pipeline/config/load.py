@@ -1,5 +1,7 @@
 """Defaults, then a recipe, then `key=value`, merged by OmegaConf into plain dataclasses."""
 
+import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -38,8 +40,13 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
-def to_yaml(value: object) -> str:
-    return OmegaConf.to_yaml(value)
+def to_yaml(config: Config, provenance: dict[str, Any] | None = None) -> str:
+    """A recipe that loads as this config."""
+    sections = {
+        section: {name: _literal(value) if isinstance(value, str) else value for name, value in values.items()}
+        for section, values in dataclasses.asdict(config).items()
+    }
+    return OmegaConf.to_yaml(sections | ({PROVENANCE: provenance} if provenance else {}))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -73,7 +80,7 @@ def _parse(key: str, text: str) -> Any:
     """Text stays as typed where text is wanted: YAML would turn `007` into 7 and `no` into False."""
     wanted = _DECLARED[key].type if key in _DECLARED else str
     if wanted is str:
-        return text
+        return _literal(text)
     try:
         if wanted == list[str]:
             return yaml.load(text if text.startswith("[") else f"[{text}]", yaml.BaseLoader)
@@ -91,6 +98,11 @@ def _assign(tree: DictConfig, key: str, value: Any, origin: str) -> None:
     except OmegaConfBaseException as error:
         meaning = _DECLARED[key].metadata["meaning"]
         raise UserError(f"{origin}{key} cannot be {value!r}: {_first_line(error)}. Expected: {meaning}.") from None
+
+
+def _literal(text: str) -> str:
+    """Escaped, since OmegaConf would read `${...}` as a reference."""
+    return re.sub(r"(\\*)(\$\{)", r"\1\1\\\2", text)
 
 
 def _first_line(error: Exception) -> str:

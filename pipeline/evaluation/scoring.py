@@ -64,7 +64,9 @@ def _result_rows(
         (numbers[found.image_id], *found.bbox, found.score, class_numbers.get(found.category_id, 0))
         for found in detections
     )
-    rows = np.fromiter(values, np.dtype((np.float64, 7)), len(detections))
+    rows: np.ndarray = np.fromiter(values, np.dtype((np.float64, 7)), len(detections))
+    for position in np.flatnonzero(~np.isfinite(rows).all(axis=1))[:1]:
+        raise UserError(f"Detection {position + 1} has a bbox or score that is not a finite number. Remove it.")
     return rows[rows[:, 6] > 0]
 
 

@@ -10,10 +10,11 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from pipeline.model import specs
 
-LEAKY_SLOPE = 0.1
+_LEAKY_SLOPE = 0.1
+_NORM_EPSILON = 1e-6  # Darknet's files do not store it. This is the value that OpenCV runs them with.
 _ACTIVATIONS: dict[specs.Activation, Callable[[], nn.Module]] = {
     "linear": nn.Identity,
-    "leaky": partial(nn.LeakyReLU, LEAKY_SLOPE, inplace=True),
+    "leaky": partial(nn.LeakyReLU, _LEAKY_SLOPE, inplace=True),
     "relu": partial(nn.ReLU, inplace=True),
     "logistic": nn.Sigmoid,
     "mish": nn.Mish,
@@ -35,7 +36,7 @@ class ConvBlock(nn.Module):
             groups=spec.groups,
             bias=not spec.batch_norm,
         )
-        self.norm = nn.BatchNorm2d(spec.filters) if spec.batch_norm else nn.Identity()
+        self.norm = nn.BatchNorm2d(spec.filters, _NORM_EPSILON) if spec.batch_norm else nn.Identity()
         self.activation = _ACTIVATIONS[spec.activation]()
 
     def forward(self, features: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -57,7 +57,11 @@ class World:
 
     def new_cpu_group(self) -> dist.ProcessGroup | None:
         """For a background thread, whose collectives must not interleave with the main thread's."""
-        return dist.new_group(backend="gloo") if self.size > 1 else None
+        return _gloo_group() if self.size > 1 else None
+
+
+def _gloo_group() -> dist.ProcessGroup:
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
 
 
 @contextmanager
@@ -75,7 +79,7 @@ def join_world(device_name: str) -> Iterator[World]:
         # A file for each attempt, so that a restart never reads the addresses of dead workers.
         init_method = f"file://{folder}/workers-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", init_method, rank=rank, world_size=size)
-    world = World(device, rank, size, dist.new_group(backend="gloo"))
+    world = World(device, rank, size, _gloo_group())
     if world.is_main:
         yield world
     else:

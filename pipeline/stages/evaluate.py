@@ -47,7 +47,7 @@ def evaluate_model(model: Path, shards: ShardSet, out: Path, settings: EvalConfi
 def evaluate_run(run: RunFolder, settings: EvalConfig, shards: ShardSet, device: str) -> int:
     """A damaged model is reported, the others are still scored, and the exit status is then 1."""
     results, status = {}, 0
-    with locked(run.path / ".evaluator.lock", wait=True):
+    with locked(run.evaluator_lock, wait=True):
         for step in run.model_steps():
             model, out = run.model_file(step), run.result_dir(step)
             try:

@@ -1,6 +1,5 @@
 """The layout of a run folder, and the rule that it holds one experiment, trained by one job at a time."""
 
-import dataclasses
 import importlib.metadata
 import platform
 import re
@@ -54,6 +53,10 @@ class RunFolder:
     def models_dir(self) -> Path:
         return self.path / "models"
 
+    @property
+    def evaluator_lock(self) -> Path:
+        return self.path / ".evaluator.lock"
+
     def model_file(self, name: int | str) -> Path:
         """By step, or "last" or "best"."""
         return self.models_dir / (f"step-{name}{SUFFIX}" if isinstance(name, int) else f"{name}{SUFFIX}")
@@ -97,11 +100,14 @@ class RunFolder:
             if not held:
                 raise UserError(f"Another trainer is running in {self.path}. Stop it, or choose another run.dir.")
             earlier = self.check_resumable(config, inputs)
+            remove_drafts(self.path)
             remove_drafts(self.checkpoints_dir)
+            with locked(self.evaluator_lock, wait=False) as no_evaluator:
+                if no_evaluator:  # It may be writing the best model.
+                    remove_drafts(self.models_dir)
             run_id = earlier.run_id if earlier else f"r{uuid.uuid4().hex[:11]}"
             provenance = Provenance(VERSION, run_id, code_version(), _library_versions(), inputs)
-            record = dataclasses.asdict(config) | {PROVENANCE: msgspec.to_builtins(provenance)}
-            write_bytes(self.config_file, to_yaml(record).encode())
+            write_bytes(self.config_file, to_yaml(config, msgspec.to_builtins(provenance)).encode())
             yield provenance
 
     def forget_result(self, step: int) -> None:

@@ -40,8 +40,7 @@ class Stepper:
         statistics = _RunningStatistics(state.network)
 
         terms = self.accumulate_gradients(batch)
-        state.scaler.unscale_(state.optimizer)
-        norm = nn.utils.clip_grad_norm_(state.network.parameters(), self.config.optimizer.clip_norm or torch.inf)
+        norm = self._clip_gradients()
         # The gradients are already averaged, so all ranks skip a non-finite step together.
         state.scaler.step(state.optimizer)
         state.scaler.update(None if self.dtype == torch.float16 else 1.0)
@@ -74,6 +73,14 @@ class Stepper:
             totals = {name: value.detach() + totals.get(name, 0) for name, value in terms.items()}
         return totals
 
+    def _clip_gradients(self) -> Tensor:
+        """Gives their norm. If that is not finite, they all become NaN, which makes the scaler skip the step."""
+        parameters = [parameter for group in self.state.optimizer.param_groups for parameter in group["params"]]
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+        norm = torch.where(norm.isfinite(), norm / self.state.scaler.scale(torch.ones_like(norm)), torch.nan)
+        nn.utils.clip_grads_with_norm_(parameters, self.config.optimizer.clip_norm or torch.inf, norm)
+        return norm
+
     def _averaging(self, enabled: bool) -> AbstractContextManager:
         """Ranks exchange gradients once a step, in the last micro-batch."""
         return (
@@ -84,7 +91,7 @@ class Stepper:
 
 
 def _take(tensors: PerImage, part: slice) -> PerImage:
-    return tensors._make(tensor[part] for tensor in tensors)
+    return type(tensors)(*(tensor[part] for tensor in tensors))
 
 
 class _RunningStatistics:

@@ -12,6 +12,9 @@ from pipeline.tracking.metrics_log import Row
 
 
 class Meter:
+    _sums: torch.Tensor
+    _steps: int
+
     def __init__(self, world: World, batch_size: int, total_steps: int) -> None:
         self._world, self._batch_size, self._total_steps = world, batch_size, total_steps
         self._reset()

@@ -1,0 +1,76 @@
+"""A full YOLOv3 training step at 416, against the same network and loss in plain fp32."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from pipeline.config.load import load_config
+from pipeline.data.stream import Stream, open_batches
+from pipeline.loss.losses import GlobalCounts
+from pipeline.model.graph import Network
+from pipeline.runtime.distributed import World
+from pipeline.runtime.hardware import choose_device, keep_freed_memory
+from pipeline.stages.plan import plan_run
+from pipeline.stages.train import build_stepper
+from timing import Side, ratios, seconds, shards_of, spread, take_turns
+
+BATCH, ROUNDS = 8, 5
+
+
+def step_function(side: str, shards: Path) -> Callable[[], object]:
+    overrides = [f"data.train={shards / 'train'}", "model.size=416", f"train.batch_size={BATCH}"]
+    plan, world = plan_run(load_config("coco", overrides), "coco", 1), World(choose_device("auto"))
+    stream = Stream(plan.train, plan.config, 32)
+    with open_batches(stream, range(BATCH), 0, 0, world.device) as batches:
+        batch = next(batches)
+    stepper = build_stepper(plan, stream, world, 0)
+    if side == "ours":
+        keep_freed_memory()
+        return lambda: stepper(batch, 0)["loss"].item()
+
+    # What torch gives by default: fp32, channels first, and an optimizer that is not fused.
+    network = Network(plan.card.layers, plan.card.size).to(world.device)
+    network.start_from_priors()
+    optimizer = torch.optim.SGD(network.parameters(), lr=1e-5, momentum=0.9, nesterov=True, weight_decay=5e-4)
+    grids = network.grids(plan.card.size, world.device)
+
+    def plain_step() -> float:
+        wanted = [stepper.loss.assign(batch.targets, grid) for grid in grids]
+        counts = GlobalCounts(BATCH, torch.stack([head.positive.sum() for head in wanted]))
+        logits = network(batch.images.permute(0, 3, 1, 2).contiguous() / 255)
+        loss = stepper.loss(logits, wanted, batch.targets, grids, counts)["loss"]
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return plain_step
+
+
+def serve(side: str, shards: Path) -> None:
+    """Take a step for each line of input. The sides need a process each, since the allocator's setting is global."""
+    with contextlib.redirect_stdout(None):
+        step = step_function(side, shards)
+    for _ in sys.stdin:
+        print(seconds(step), flush=True)
+
+
+def main(dataset: Path, scratch: Path) -> None:
+    shards = shards_of(dataset, scratch)
+    with (
+        Side(sys.executable, __file__, "plain", shards) as plain,
+        Side(sys.executable, __file__, "ours", shards) as ours,
+    ):
+        slow, fast = take_turns(plain, ours, rounds=ROUNDS, warm_up=2)
+    print(f"plain fp32  {spread([BATCH / taken for taken in slow])} images/s")
+    print(f"ours        {spread([BATCH / taken for taken in fast])} images/s, {ratios(slow, fast)}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] in ("plain", "ours"):
+        serve(sys.argv[1], Path(sys.argv[2]))
+    else:
+        main(*map(Path, sys.argv[1:]))

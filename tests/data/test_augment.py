@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.config.schema import AugmentConfig
+from pipeline.data.anchors import fit_anchors
+from pipeline.data.augment import Augmenter, LabelledPicture
+from pipeline.data.classes import match_classes
+from pipeline.images import fit, load_picture
+
+NO_COLOUR = {"hue": 0, "saturation": 1, "brightness": 1}
+COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)]
+
+
+def source(index, size):
+    pixels = np.zeros((size[1], size[0], 3), np.uint8)
+    corners = np.array([[size[0] // 5, size[1] // 4, size[0] * 3 // 4, size[1] * 4 // 5]])
+    pixels[corners[0, 1] : corners[0, 3], corners[0, 0] : corners[0, 2]] = COLOURS[index]
+    return LabelledPicture(load_picture(pixels, (160, 128)), corners.astype(float), np.array([index]))
+
+
+@given(st.integers(0, 999), st.sampled_from([1, 4]), st.tuples(*[st.integers(150, 500)] * 2))
+def test_boxes_stay_on_their_pixels(seed, count, size):
+    canvas = np.empty((128, 160, 3), np.uint8)
+    augmenter = Augmenter(AugmentConfig(scale=0.5, shift=0.3, **NO_COLOUR), "letterbox")
+    corners, classes = augmenter.draw(canvas, [source(i, size) for i in range(count)], np.random.default_rng(seed))
+    for box, index in zip(corners, classes, strict=True):
+        rows, columns = np.nonzero((np.abs(canvas.astype(int) - COLOURS[index]) < 127).all(axis=2))
+        assert box == pytest.approx([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=1.1)
+
+
+@pytest.mark.parametrize("resize", ["letterbox", "stretch"])
+def test_without_augmentation_training_sees_what_evaluation_sees(resize):
+    canvas, picture = np.empty((128, 160, 3), np.uint8), source(0, (300, 170))
+    augmenter = Augmenter(AugmentConfig(scale=0, shift=0, flip=0, **NO_COLOUR), resize)
+    corners, _ = augmenter.draw(canvas, [picture], np.random.default_rng(0))
+    expected, placement = fit(picture.picture, (160, 128), resize)
+    assert np.array_equal(canvas, expected) and np.array_equal(corners, placement.to_canvas(picture.corners))
+
+
+def test_anchors_find_the_clusters_in_input_pixels():
+    sizes = np.array([[640, 480, *size] for size in [(200, 100), (20, 40), (400, 440)] * 30], np.float32)
+    assert fit_anchors(sizes, 3, (320, 320), "letterbox") == [(10, 20), (100, 50), (200, 220)]
+    assert len(fit_anchors(sizes[:1], 9, (320, 320), "stretch")) == 9
+
+
+@pytest.mark.parametrize(
+    ("dataset", "expected"),
+    [("abc", [0, 1, 2]), ("cab", [1, 2, 0]), ("axc", [0, 1, 2]), ("xyz", [0, 1, 2]), ("xac", None), ("ab", None)],
+)
+def test_classes_meet_by_name_or_by_an_order_that_nothing_contradicts(dataset, expected):
+    match = match_classes(list("abc"), list(dataset))
+    assert (match and match.dataset_index) == expected

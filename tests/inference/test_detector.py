@@ -1,0 +1,100 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision.ops import batched_nms, box_iou
+
+from opencv_darknet import opencv_predictor
+from pipeline import Detector
+from pipeline.data.shard_reader import ShardSet
+from pipeline.evaluation.evaluator import detect_all
+from pipeline.evaluation.scoring import score_detections
+from pipeline.inference.postprocess import select_detections
+from support import needs_cuda
+
+
+@pytest.fixture(scope="module")
+def detector(model):
+    return Detector.load(model, device="cpu", precision="fp32", batch_size=3)
+
+
+@pytest.fixture
+def photo(scenes):
+    return scenes / "val/000001.jpg"
+
+
+def assert_same(first, second, pixels=1e-3):
+    assert first.names == second.names and len(first)
+    np.testing.assert_allclose(first.boxes, second.boxes, atol=pixels)
+
+
+def test_every_kind_of_input_gives_the_same_boxes(detector, photo):
+    image, expected = Image.open(photo), detector(photo)
+    kinds = [
+        str(photo),
+        photo.read_bytes(),
+        image,
+        np.asarray(image),
+        image.convert("RGBA"),
+        np.asarray(image.convert("RGBA")),
+    ]
+    for found in [*map(detector, kinds), *detector(kinds), *detector(np.stack([np.asarray(image)] * 2))]:
+        assert_same(found, expected, pixels=0.2)
+    assert_same(detector(image.convert("L")), detector(np.asarray(image.convert("L").convert("RGB"))))
+    assert detector([]) == []
+
+
+def test_boxes_are_in_the_pixels_of_the_upright_original(detector, photo, scenes, tmp_path):
+    labels = json.loads((scenes / "annotations/instances_val.json").read_text())["annotations"]
+    truth = torch.tensor([label["bbox"] for label in labels if label["image_id"] == 1]) * 8.0
+    truth[:, 2:] += truth[:, :2]
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(photo).resize((1280, 1024)).transpose(Image.Transpose.ROTATE_90).save(tmp_path / "big.jpg", exif=exif)
+    assert box_iou(torch.from_numpy(detector(tmp_path / "big.jpg").boxes[:1]), truth).max() > 0.6
+
+
+def test_streaming_does_not_read_far_ahead(detector, photo):
+    taken = []
+    next(detector.stream(taken.append(1) or photo for _ in range(1000)))
+    assert len(taken) <= 2 * detector.batch_size
+
+
+@given(st.integers(0, 99), st.sampled_from([1, 5, 100]), st.sampled_from([0.0, 0.5, 1.0]))
+def test_selection_equals_plain_nms_over_every_candidate(seed, limit, conf):
+    torch.manual_seed(seed)
+    corners, scores = torch.rand(300, 2).repeat(1, 2) * 30 + torch.tensor([-9, -9, 20, 20]), torch.rand(300, 3)
+    slots, classes = (scores > conf).nonzero(as_tuple=True)
+    kept = batched_nms(corners[slots], scores[slots, classes], classes, 0.45)[:limit]
+    expected = corners[slots[kept]], scores[slots, classes][kept], classes[kept]
+    torch.testing.assert_close(select_detections(corners, scores, conf, 0.45, limit), expected)
+
+
+def test_torch_onnx_runtime_and_opencv_give_the_same_ap(model, detector, shards, cli, tmp_path):
+    import onnxruntime
+
+    cli("export", model, "m.onnx", "--format", "onnx")
+    cli("export", model, ".", "--format", "darknet")
+    session = onnxruntime.InferenceSession("m.onnx")
+    metadata = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+    assert metadata["classes"] == detector.classes and metadata["preprocessing"]["resize"] == "letterbox"
+    assert b"site-packages" not in (tmp_path / "m.onnx").read_bytes()
+
+    def in_onnx(canvases):
+        return map(torch.from_numpy, session.run(None, {"images": (canvases.permute(0, 3, 1, 2) / 255).numpy()}))
+
+    engines = [detector.predict, in_onnx, opencv_predictor(tmp_path / "last.cfg", tmp_path / "last.weights")]
+    detectors = [dataclasses.replace(detector, predict=engine, conf=0.001, batch_size=4) for engine in engines]
+    figures = [score_detections(*detect_all(each, ShardSet(shards / "val")))["AP"] for each in detectors]
+    assert figures[0] > 0.2 and figures == pytest.approx([figures[0]] * 3, abs=0.003)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_the_fast_precision_finds_the_same_best_box(device, model, detector, photo):
+    fast, exact = Detector.load(model, device=device)(photo), detector(photo)
+    assert box_iou(torch.from_numpy(fast.boxes), torch.from_numpy(exact.boxes[:1])).max() > 0.95

@@ -1,0 +1,158 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torchvision.ops import box_iou, complete_box_iou_loss
+
+from pipeline.config.load import load_config
+from pipeline.data.records import CROWD
+from pipeline.loss.losses import GlobalCounts, build_loss
+from pipeline.loss.overlap import complete_iou
+from pipeline.model.head import Grid
+from pipeline.model.specs import Yolo
+from support import CPU, real_data, targets_of
+
+RECIPES = ["quick", "classic", "paper"]
+WIDTH, HEIGHT, CLASSES = 128, 96, 3
+ANCHORS = ((8, 10), (20, 14), (30, 40), (70, 50))
+a_box = st.tuples(st.floats(0, 100), st.floats(0, 70), st.floats(1, 120), st.floats(1, 90)).map(
+    lambda box: (box[0], box[1], min(box[0] + box[2], WIDTH), min(box[1] + box[3], HEIGHT))
+)
+
+
+def grids(scale_xy=1.0):
+    # The masks overlap, as some published ones do.
+    heads = [(32, (1, 2, 3)), (16, (0, 1))]
+    return [
+        Grid.build(Yolo(ANCHORS, mask, CLASSES, scale_xy), WIDTH // stride, HEIGHT // stride, (WIDTH, HEIGHT), CPU)
+        for stride, mask in heads
+    ]
+
+
+def random_logits(images, heads):
+    torch.manual_seed(0)
+    return [(torch.randn(images, grid.slots, 5 + CLASSES) / 2).requires_grad_() for grid in heads]
+
+
+def terms_of(recipe, logits, targets, heads, *overrides):
+    loss = build_loss(load_config(recipe, overrides).loss)
+    wanted = [loss.assign(targets, grid) for grid in heads]
+    counts = GlobalCounts(len(targets.boxes), torch.stack([head.positive.sum() for head in wanted]))
+    return loss(logits, wanted, targets, heads, counts)
+
+
+@given(a_box, a_box)
+def test_overlaps_agree_with_torchvision(first, second):
+    first, second = torch.tensor([first]), torch.tensor([second])
+    complete, plain = complete_iou(first, second)
+    assert plain.item() == pytest.approx(box_iou(first, second).item(), abs=1e-5)
+    assert 1 - complete.item() == pytest.approx(complete_box_iou_loss(first, second).item(), abs=1e-4)
+
+
+@given(a_box)
+def test_the_default_gives_any_box_slots_that_can_decode_to_it(box):
+    loss, count = build_loss(load_config("quick").loss), 0
+    for grid in grids(scale_xy=2.0):
+        wanted = loss.assign(targets_of([(1, *box)]), grid)
+        offsets, log_sizes = grid.encode(wanted.boxes)
+        decoded = grid.decode(torch.cat([offsets.logit(), log_sizes], dim=-1))[wanted.positive]
+        assert torch.allclose(decoded, torch.tensor(box), atol=1e-2)
+        assert wanted.classes[wanted.positive].tolist() == [[False, True, False]] * len(decoded)
+        count += len(decoded)
+    assert count >= 1
+
+
+def test_a_crowd_is_neither_positive_nor_negative():
+    grid = grids(2.0)[0]
+    wanted = build_loss(load_config("quick").loss).assign(targets_of([(CROWD, 0, 0, 64, 96)]), grid)
+    assert not wanted.positive.any()
+    assert torch.equal(wanted.negative[0], grid.slot_cells[:, 0] >= 2)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_with_no_boxes_objectness_still_trains_and_every_output_has_a_gradient(recipe):
+    logits = random_logits(2, grids())
+    terms = terms_of(recipe, logits, targets_of([], []), grids())
+    terms["loss"].backward()
+    assert terms["class"] == 0
+    assert all((head.grad[..., 4] > 0).all() and head.grad.count_nonzero() == head[..., 4].numel() for head in logits)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("logit", [-1e4, 1e4])
+def test_extreme_logits_and_a_centre_on_the_edge_stay_finite(recipe, logit):
+    logits = [torch.full_like(head, logit).requires_grad_() for head in random_logits(1, grids())]
+    loss = terms_of(recipe, logits, targets_of([(0, WIDTH - 5, HEIGHT - 5, WIDTH + 5, HEIGHT + 5)]), grids())["loss"]
+    loss.backward()
+    assert loss.isfinite() and all(head.grad.isfinite().all() for head in logits)
+
+
+def test_the_weights_are_settings():
+    logits, targets = random_logits(1, grids()), targets_of([(0, 10, 10, 50, 60)])
+    terms = terms_of("quick", logits, targets, grids(), "loss.box=2", "loss.objectness=3", "loss.classes=7")
+    torch.testing.assert_close(terms["loss"], 2 * terms["box"] + 3 * terms["objectness"] + 7 * terms["class"])
+
+
+def test_classic_matches_the_port_in_terms_and_gradients():
+    reference = np.load(real_data("reference/classic_loss.npz"))
+    size, rows = tuple(reference["image_wh"].tolist()), reference["targets"]
+    corners = np.hstack([rows[:, 2:4] - rows[:, 4:] / 2, rows[:, 2:4] + rows[:, 4:] / 2]) * (size * 2)
+    targets = targets_of(*(np.hstack([rows[:, 1:2], corners])[rows[:, 0] == image] for image in range(3)))
+    total = 0
+    for scale, anchors in enumerate(reference["anchors"].tolist()):
+        output = torch.tensor(reference[f"head{scale}"], requires_grad=True)
+        grid = Grid.build(Yolo(anchors, (0, 1, 2), 4), output.shape[3], output.shape[2], size, CPU)
+        terms = terms_of("classic", [output.permute(0, 2, 3, 1).reshape(3, -1, 9)], targets, [grid])
+        terms["loss"].backward()
+        total += terms["loss"].item()
+        assert list(terms) == ["loss", "x", "y", "w", "h", "objectness", "class"]
+        np.testing.assert_allclose([term.item() for term in terms.values()], reference["terms"][scale], rtol=1e-5)
+        np.testing.assert_allclose(output.grad, reference[f"grad{scale}"], rtol=1e-5, atol=1e-8)
+    assert total == pytest.approx(3.765617, abs=1e-5)
+
+
+def darknet_deltas(logits, labels, grid, ignore_thresh):
+    """Darknet's rule for one image, slot by slot. A delta is minus the gradient."""
+
+    def overlap(first, second):
+        return box_iou(torch.tensor([first]).float(), torch.tensor([second]).float()).item()
+
+    mask, stride = grid.spec.mask, WIDTH / grid.columns
+    raw = logits.detach().view(grid.rows, grid.columns, len(mask), -1)
+    active, deltas, ignored = raw.sigmoid(), torch.zeros_like(raw), 0
+    for row, column, n in np.ndindex(raw.shape[:3]):
+        x, y = (column + active[row, column, n, 0]) * stride, (row + active[row, column, n, 1]) * stride
+        w, h = (ANCHORS[mask[n]][axis] * math.exp(raw[row, column, n, 2 + axis]) for axis in (0, 1))
+        best = max((overlap((x - w / 2, y - h / 2, x + w / 2, y + h / 2), box) for _, *box in labels), default=0)
+        deltas[row, column, n, 4] = 0 if best > ignore_thresh else -active[row, column, n, 4]
+        ignored += best > ignore_thresh
+    seen = set()
+    for label, x1, y1, x2, y2 in labels:
+        x, y, w, h = (x1 + x2) / 2 / stride, (y1 + y2) / 2 / stride, x2 - x1, y2 - y1
+        best = max(range(len(ANCHORS)), key=lambda n: overlap((0, 0, w, h), (0, 0, *ANCHORS[n])))
+        if best in mask:
+            slot, scale = (int(y), int(x), mask.index(best)), 2 - w / WIDTH * h / HEIGHT
+            deltas[slot][:2] = scale * (torch.tensor([x % 1, y % 1]) - active[slot][:2])
+            deltas[slot][2:4] = scale * ((torch.tensor([w, h]) / torch.tensor(ANCHORS[best])).log() - raw[slot][2:4])
+            deltas[slot][4] = 1 - active[slot][4]
+            if slot not in seen:
+                deltas[slot][5:] = -active[slot][5:]
+            deltas[slot][5 + label] = 1 - active[slot][5 + label]
+            seen.add(slot)
+    return deltas.flatten(0, 2), ignored
+
+
+def test_paper_has_the_gradients_of_darknets_rule():
+    on_one_slot = [(0, 30, 26, 62, 68), (2, 34, 30, 62, 70)]
+    labels = [[*on_one_slot, (1, 70, 10, 91, 25), (1, 3, 70, 12, 81)], [], [(2, 20, 20, 100, 76)]]
+    logits, ignored = random_logits(3, grids()), 0
+    terms_of("paper", logits, targets_of(*labels), grids(), "loss.ignore_iou=0.4")["loss"].backward()
+    for head, grid in zip(logits, grids(), strict=True):
+        for image, image_labels in enumerate(labels):
+            deltas, count = darknet_deltas(head[image], image_labels, grid, 0.4)
+            torch.testing.assert_close(head.grad[image], -deltas / 3, atol=1e-6, rtol=1e-5)
+            ignored += count
+    assert ignored > 4

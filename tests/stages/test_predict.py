@@ -1,0 +1,47 @@
+import json
+import shutil
+
+import cv2
+import numpy as np
+from PIL import Image
+
+
+def rows(folder):
+    return json.loads((folder / "detections.json").read_text())
+
+
+def test_folders_and_files_are_drawn_under_names_of_their_own(model, scenes, cli, tmp_path):
+    inputs = [scenes / "val", scenes / "train/000001.jpg"]
+    cli("predict", model, *inputs, "--out", "out")
+    assert len(list((tmp_path / "out").glob("*.jpg"))) == 22
+    drawn, original = (np.asarray(Image.open(path), int) for path in (tmp_path / "out/000001-2.jpg", inputs[1]))
+    assert drawn.shape == original.shape and np.abs(drawn - original).max() > 100
+    assert {row["name"] for row in rows(tmp_path / "out")} == {"circle", "square", "triangle"}
+    assert min(row["score"] for row in rows(tmp_path / "out")) > 0.25
+
+
+def test_a_bad_file_is_named_and_the_others_are_done(model, scenes, cli, tmp_path):
+    (tmp_path / "in/sub").mkdir(parents=True)
+    shutil.copy(scenes / "val/000001.jpg", tmp_path / "in/sub/Ünï côde.1.JPG")
+    for name in ("bad.jpg", "bad.mp4", "notes.txt"):
+        (tmp_path / "in" / name).write_text("no")
+    for _ in range(2):  # The second call must not take the first one's drawings for input.
+        printed = cli("predict", model, "in", "--out", "in/out", status=1)
+        assert "bad.jpg: cannot be read" in printed and "bad.mp4: cannot be read" in printed
+        assert {row["file"] for row in rows(tmp_path / "in/out")} == {"in/sub/Ünï côde.1.JPG"}
+
+
+def test_inputs_are_never_overwritten(model, dataset, refused):
+    assert "could overwrite" in refused("predict", model, dataset / "val", "--out", dataset / "val")
+    assert "no such file" in refused("predict", model, "nowhere.jpg", "--out", "out")
+
+
+def test_a_video_gives_a_video_and_numbered_frames(model, scenes, cli, tmp_path):
+    writer = cv2.VideoWriter("clip.avi", cv2.VideoWriter.fourcc(*"MJPG"), 12, (160, 128))
+    for path in sorted((scenes / "val").iterdir()):
+        writer.write(cv2.imread(str(path)))
+    writer.release()
+    cli("predict", model, "clip.avi", "--out", "out", "--conf", "0.05")
+    drawn = cv2.VideoCapture("out/clip.mp4")
+    assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (21, 12)
+    assert {row["frame"] for row in rows(tmp_path / "out")} == set(range(21))

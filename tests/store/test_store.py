@@ -1,0 +1,77 @@
+import resource
+import signal
+
+import pytest
+import safetensors.torch
+import torch
+
+from pipeline.errors import UserError
+from pipeline.runtime.distributed import World
+from pipeline.store.checkpoints import CheckpointWriter, load_checkpoint, newest_checkpoint
+from pipeline.store.model_card import read_header
+from pipeline.store.model_file import load_model
+from support import CPU
+
+
+@pytest.fixture
+def writer(model, tmp_path):
+    return CheckpointWriter(tmp_path, 2, read_header(model).card, World(CPU))
+
+
+def test_a_background_save_holds_the_values_of_its_own_step(writer, tmp_path):
+    live = torch.zeros(2_000_000)
+    for step in (1, 2, 3):
+        writer.save(step, {"w": live.fill_(step)})
+        live.fill_(-1)
+    writer.wait()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["step-2", "step-3"]
+    load_checkpoint(tmp_path, 2, {"w": live})
+    assert (live == 2).all()
+
+
+@pytest.mark.parametrize("names", ["a", "abc"])
+def test_keys_are_compared_both_ways(names, writer, tmp_path):
+    writer.save(1, {name: torch.ones(1) for name in "ab"})
+    writer.wait()
+    with pytest.raises(UserError, match="on one side only"):
+        load_checkpoint(tmp_path, 1, {name: torch.ones(1) for name in names})
+
+
+def test_a_failed_save_is_reported_and_the_last_good_one_survives(writer, tmp_path):
+    writer.save(1, {"w": torch.ones(1_000_000)})
+    writer.wait()
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, limits[1]))
+    try:
+        writer.save(2, {"w": torch.ones(1_000_000)})
+        with pytest.raises(UserError, match="step 2 could not be written"):
+            writer.wait()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert newest_checkpoint(tmp_path).step == 1 and len(list(tmp_path.iterdir())) == 1
+
+
+def test_with_no_whole_checkpoint_a_run_does_not_quietly_start_again(writer, tmp_path):
+    writer.save(1, {"w": torch.ones(1)})
+    writer.wait()
+    (tmp_path / "step-1/.metadata").unlink()
+    with pytest.raises(UserError, match="Every checkpoint"):
+        newest_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda content: content[:-9], "damaged"),
+        (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "does not match its hash"),
+        (lambda content: content.replace(b"circle", b"circus"), "does not match its hash"),
+        (lambda content: content.replace(b'"version":"1"', b'"version":"2"'), "format version 2"),
+        (lambda _: safetensors.torch.save({"w": torch.ones(1)}), "not one of our model files"),
+        (lambda _: b"cbuiltins\nprint\n(S'a pickle'\ntR.", "not one of our model files"),
+    ],
+)
+def test_a_model_file_that_is_not_whole_or_not_ours_is_refused(spoil, message, model, tmp_path):
+    (tmp_path / "m.safetensors").write_bytes(spoil(model.read_bytes()))
+    with pytest.raises(UserError, match=message):
+        load_model(tmp_path / "m.safetensors")

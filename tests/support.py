@@ -1,0 +1,99 @@
+"""What several test modules share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pipeline.config.load import load_config
+from pipeline.data.batch import pad_targets
+from pipeline.data.stream import Stream
+from pipeline.model.graph import Network
+from pipeline.model.shapes import largest_stride
+from pipeline.runtime.distributed import World
+from pipeline.stages.plan import plan_run
+from pipeline.stages.train import build_stepper
+
+ROOT = Path(__file__).parent.parent
+MICRO_CFG = ROOT / "tests" / "micro.cfg"
+CPU = torch.device("cpu")
+YOLOV3 = [sys.executable, "-m", "pipeline"]
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def real_data(path):
+    if "YOLOV3_TEST_DATA" not in os.environ:
+        pytest.skip("YOLOV3_TEST_DATA does not name the folder of real data")
+    return Path(os.environ["YOLOV3_TEST_DATA"], path)
+
+
+def micro_settings(shards, run_dir, *more):
+    """Overrides for a run of the micro network. Later ones win."""
+    return [
+        *(f"data.train={shards / 'train'}", f"data.val={shards / 'val'}", f"run.dir={run_dir}"),
+        *(f"model.name={MICRO_CFG}", "model.size=64", "train.steps=12", "train.device=cpu", "tracking.mode=disabled"),
+        *map(str, more),
+    ]
+
+
+def stepper_and_stream(overrides, recipe="quick", world=None):
+    world = world or World(CPU)
+    plan = plan_run(load_config(recipe, overrides), recipe, world.size)
+    stream = Stream(plan.train, plan.config, largest_stride(plan.card.layers))
+    return build_stepper(plan, stream, world, first_step=0), stream
+
+
+def torchrun(ranks, *arguments):
+    agent = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [*agent, f"--nproc-per-node={ranks}", *map(str, arguments)]
+
+
+def run(command, status=0, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def logged_steps(run_dir):
+    path = run_dir / "metrics.jsonl"
+    return [json.loads(line)["step"] for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def assert_same_weights(first_run, second_run):
+    first, second = (load_file(folder / "models" / "last.safetensors") for folder in (first_run, second_run))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def targets_of(*images):
+    """Each image is a list of (class, x1, y1, x2, y2)."""
+    arrays = [np.array(rows, np.float64).reshape(-1, 5) for rows in images]
+    return pad_targets([(rows[:, 1:], rows[:, 0].astype(np.int64)) for rows in arrays], CPU)
+
+
+@torch.no_grad()
+def lively_network(layers, size):
+    """Random weights whose BatchNorm statistics suit them, so that a signal reaches the heads."""
+    torch.manual_seed(0)
+    network = Network(layers, size)
+    for module in network.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.weight.uniform_(0.3, 0.8)
+            module.bias.uniform_(-0.3, 0.6)
+            module.momentum = 1.0
+    network.train()(torch.rand(4, 3, size[1], size[0]))
+    return network.eval()

@@ -1,0 +1,114 @@
+import copy
+import itertools
+
+import pytest
+import torch
+
+from pipeline.config.load import load_config
+from pipeline.data.stream import open_batches
+from pipeline.runtime.distributed import World
+from pipeline.runtime.hardware import choose_dtype
+from pipeline.training.optim import Schedule
+from support import CPU, micro_settings, needs_cuda, stepper_and_stream
+
+
+def on_a_fixed_batch(shards, *settings, recipe="quick", device=CPU):
+    overrides = micro_settings(
+        shards, "run", "train.steps=30", "train.batch_size=8", "schedule.warmup_steps=3", *settings
+    )
+    stepper, stream = stepper_and_stream(overrides, recipe, World(device))
+    with open_batches(stream, range(8), 0, 0, device) as batches:
+        return stepper, next(batches)
+
+
+def assert_learns(stepper, batch):
+    losses = [stepper(batch, step)["loss"].item() for step in range(30)]
+    assert losses[-1] < 0.9 * losses[0]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [f"optimizer.name={name} optimizer.lr=0.03" for name in ("sgd", "nesterov")]
+    + [f"optimizer.name={name}" for name in ("adam", "adamw", "amsgrad", "rmsprop")]
+    + [f"schedule.name={name}" for name in ("step", "multistep", "cosine")]
+    + ["model.size=[96,64]", "train.precision=fp32", "train.precision=bf16", "train.precision=fp16"],
+)
+def test_each_option_lowers_the_loss(setting, shards):
+    assert_learns(*on_a_fixed_batch(shards, "optimizer.weight_decay=0.0005", "optimizer.lr=0.003", *setting.split()))
+
+
+@pytest.mark.parametrize("recipe", ["demo", "quick", "coco", "classic", "paper"])
+def test_each_recipe_lowers_the_loss(recipe, shards):
+    assert_learns(*on_a_fixed_batch(shards, "model.name=yolov3-tiny", "augment.multi_scale=[]", recipe=recipe))
+
+
+def test_schedules_have_their_published_shapes():
+    def factors(recipe, total, *steps):
+        return [Schedule(load_config(recipe).schedule, total, steps_per_epoch=10).factor(step) for step in steps]
+
+    assert factors("paper", 500_200, 499, 999, 399_999, 400_000, 449_999, 450_000) == pytest.approx(
+        [1 / 16, 1, 1, 0.1, 0.1, 0.01]
+    )
+    assert factors("classic", 1000, 0, 199, 200, 400) == pytest.approx([1, 1, 0.1, 0.01])
+    assert factors("quick", 1001, 49, 100, 550, 1000) == pytest.approx([0.5, 1, 0.505, 0.01])
+
+
+def test_the_backbone_has_its_own_rate_and_only_weights_decay(shards):
+    state = on_a_fixed_batch(shards, "optimizer.backbone_lr=0.5")[0].state
+    backbone = set(state.network.backbone.parameters())
+    for group in state.optimizer.param_groups:
+        for parameter in group["params"]:
+            assert (group["peak_lr"] == 0.5) == (parameter in backbone)
+            assert (group["weight_decay"] > 0) == (parameter.ndim == 4)
+
+
+def test_a_frozen_backbone_keeps_its_weights_and_statistics(shards, model):
+    stepper, batch = on_a_fixed_batch(shards, f"model.weights={model}", "train.freeze_backbone=true")
+    before = copy.deepcopy(stepper.state.network)
+    stepper(batch, 5)
+    torch.testing.assert_close(
+        stepper.state.network.backbone.state_dict(), before.backbone.state_dict(), rtol=0, atol=0
+    )
+    assert not torch.equal(stepper.state.network.blocks[12].conv.weight, before.blocks[12].conv.weight)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop"])
+def test_a_non_finite_step_changes_nothing(optimizer, shards):
+    stepper, batch = on_a_fixed_batch(shards, f"optimizer.name={optimizer}", "optimizer.clip_norm=0")
+
+    def learned():
+        tensors = stepper.state.tensors().items()
+        return {
+            name: value.clone()
+            for name, value in tensors
+            if name.startswith(("network", "optimizer")) and value.is_floating_point()
+        }
+
+    stepper(batch, 0)
+    before = learned()
+    stepper(batch._replace(images=batch.images * torch.nan), 1)
+    torch.testing.assert_close(learned(), before, rtol=0, atol=0)
+    assert stepper.state.skipped_in_a_row == 1
+    stepper(batch, 2)
+    assert stepper.state.skipped_in_a_row == 0
+
+
+@pytest.mark.parametrize(("generation", "dtype"), [(6, torch.float32), (7, torch.float16), (9, torch.bfloat16)])
+def test_precision_follows_the_gpu(generation, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+    assert choose_dtype("auto", torch.device("cuda")) == dtype
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    ("recipe", "precision"), list(itertools.product(["quick", "classic", "paper"], ["auto", "fp16"]))
+)
+def test_a_gpu_learns_without_making_the_host_wait(recipe, precision, shards):
+    settings = ["model.name=yolov3-tiny", "augment.multi_scale=[]", f"train.precision={precision}"]
+    stepper, batch = on_a_fixed_batch(shards, *settings, recipe=recipe, device=torch.device("cuda", 0))
+    assert_learns(stepper, batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        stepper(batch, 29)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
