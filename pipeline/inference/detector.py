@@ -1,7 +1,7 @@
 """The Python way to predict: `Detector.load(path)(images)`."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
@@ -14,6 +14,7 @@ from pipeline import boxes
 from pipeline.config.schema import Precision
 from pipeline.errors import UserError
 from pipeline.images import ImageSource, Placement, Size, fit, load_picture
+from pipeline.inference.cpu_kernels import use_cpu_kernels
 from pipeline.inference.postprocess import select_detections
 from pipeline.inference.predictor import Predictor
 from pipeline.parallel import map_ahead
@@ -71,8 +72,11 @@ class Detector:
     ) -> "Detector":
         """Open a model file. `device` is auto, cpu, cuda or cuda:N; `precision` is auto, bf16, fp16 or fp32."""
         chosen = choose_device(str(device))
+        dtype = choose_dtype(precision, chosen)
         card, network = load_model(Path(path))
-        predictor = Predictor(network, card.size, chosen, choose_dtype(precision, chosen))
+        predictor = Predictor(network, card.size, chosen, dtype)
+        if chosen.type == "cpu":
+            use_cpu_kernels(network, card.size, dtype)
         return cls(card, predictor.predict, conf, iou, max_detections, batch_size)
 
     @property
@@ -91,6 +95,8 @@ class Detector:
 
     def stream(self, images: Iterable[ImageSource]) -> Iterator[Detections]:
         """Results one by one, in order, holding two batches at most."""
+        if isinstance(images, Sized) and len(images) == 1:  # Starting a thread would only add to its wait.
+            return self.detect(map(self.prepare, images))
         return self.detect(map_ahead(self.prepare, images, torch.get_num_threads(), ahead=self.batch_size))
 
     def prepare(self, image: ImageSource) -> Prepared:

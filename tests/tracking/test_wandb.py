@@ -27,7 +27,7 @@ def test_without_a_login_the_run_is_recorded_offline(shards, logged_out, tmp_pat
     described = next(record["run"] for record in records if "run" in record)
     assert (described["project"], described["display_name"], described["tags"]) == ("cells", "007", ["a", "b"])
     rows = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
-    history = [record["history"] for record in records if "history" in record]
+    history = [record["history"]["item"] for record in records if "history" in record]
     assert [{key: recorded[key] for key in rows[0]} for recorded in history] == rows and len(rows) == 3
     assert "hunter2" not in printed
 
