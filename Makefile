@@ -14,7 +14,7 @@ ARGS :=
 # A value as one shell word, whatever it holds. A leading ~/ still means home.
 word_of = '$(subst ','\'',$(if $(filter ~/%,$(firstword $(value $(1)))),$(subst ~/,$(HOME)/,$(value $(1))),$(value $(1))))'
 
-.PHONY: help setup train eval test lint bench
+.PHONY: help setup train eval data test lint bench
 
 help: ## list these targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 8
@@ -28,6 +28,9 @@ train: $(INSTALLED) ## shard, train and evaluate: [NODES=2] [GPUS=n] [DATA=dir] 
 eval: $(INSTALLED) ## score a run's new models: RUN=dir
 	$(if $(value RUN),,$(error Name the run: make eval RUN=runs/NAME))
 	@exec $(BIN)/yolov3 eval $(call word_of,RUN) $(value ARGS)
+
+data: $(INSTALLED) ## fetch COCO 2017 into datasets/coco, verify it and shard it into shards/coco
+	@exec $(BIN)/yolov3 download datasets/coco shards/coco $(value ARGS)
 
 test: $(INSTALLED) ## run the tests: [ARGS="pytest options"]
 	$(BIN)/pytest -n 2 --dist worksteal $(value ARGS)

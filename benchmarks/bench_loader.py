@@ -10,13 +10,14 @@ import torch
 
 from pipeline.config.load import load_config
 from pipeline.data.shard_reader import ShardSet
+from pipeline.data.storage import Folder
 from pipeline.data.stream import Stream, open_batches
 from pipeline.runtime.hardware import keep_freed_memory
 from timing import seconds, shards_of, spread
 
 BATCH, STEPS, ROUNDS = 16, 50, 5
 
-shards = ShardSet(shards_of(*map(Path, sys.argv[1:])) / "val")
+shards = ShardSet(Folder(shards_of(*map(Path, sys.argv[1:])) / "val"))
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 torch.set_num_threads(1)
 keep_freed_memory()

@@ -76,9 +76,8 @@ def main(dataset: Path, scratch: Path) -> None:
             for batch in (1, 16):
                 slow, fast = take_turns(peer, ours, rounds=ROUNDS, warm_up=1, request=str(batch))
                 theirs_ms, ours_ms = (spread([1000 * taken for taken in side], 1) for side in (slow, fast))
-                print(
-                    f"{name} at {size}, batch {batch}: ultralytics {theirs_ms}, ours {ours_ms} ms an image, {ratios(slow, fast)}"
-                )
+                case = f"{name} at {size}, batch {batch}"
+                print(f"{case}: ultralytics {theirs_ms}, ours {ours_ms} ms an image, {ratios(slow, fast)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`yolov3 score` against a plain pycocotools script, as whole commands, on about 5,000 images with 100 detections each."""
+"""`yolov3 score` against a pycocotools script, as whole commands, on 5,000 images with 100 detections each."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from pipeline.data.sources.coco import read_splits
+from pipeline.data.sources.recognise import read_splits
 from timing import YOLOV3, ratios, run, seconds, spread
 
 IMAGES, DETECTIONS, ROUNDS = 5000, 100, 3

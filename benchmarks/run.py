@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ["step", "loader", "memory", "scoring", "prediction"]
+NAMES = ["step", "loader", "memory", "scoring", "prediction", "sharding", "remote"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", required=True, help="a dataset of photographs in COCO's layout, with train and val")

@@ -31,7 +31,7 @@ def run(*command: object) -> str:
 
 
 def peak_megabytes(*command: object) -> float:
-    """The largest resident size of a command. A small go-between starts it, since a child inherits its parent's peak."""
+    """The largest resident size of a command. A go-between starts it, as a child inherits its parent's peak."""
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"

@@ -33,7 +33,8 @@ def launch(arguments: argparse.Namespace) -> int:
     if not run_nodes(layout, ["train", recipe, *overrides], run_dir / "logs"):
         return INTERRUPTED
     device = "auto" if layout.gpus[0] else "cpu"
-    status = subprocess.call([sys.executable, "-m", "pipeline", "eval", "--device", device, "--", str(run_dir)])
+    options = [f"--device={device}", f"--data={data.val or data.train}"]  # config.yaml has no URL's secret.
+    status = subprocess.call([sys.executable, "-m", "pipeline", "eval", *options, "--", str(run_dir)])
     if status == 0:
         _suggest(plan, is_demo=recipe == "demo")
     return status

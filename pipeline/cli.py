@@ -10,6 +10,7 @@ from typing import get_args
 from pipeline import __version__
 from pipeline.config.schema import EvalConfig, Precision, Scorer
 from pipeline.errors import UserError, exit_status
+from pipeline.urls import without_secrets
 
 Arguments = argparse.Namespace
 
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Overrides may follow an option, which argparse alone would refuse.
     arguments, extra = parser.parse_known_args(argv)
     if extra and ("overrides" not in arguments or any(word.startswith("-") for word in extra)):
-        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+        parser.error(f"unrecognized arguments: {without_secrets(' '.join(extra))}")
     if extra:
         arguments.overrides += extra
     return exit_status(lambda: arguments.command(arguments))
@@ -45,10 +46,15 @@ def _parser() -> argparse.ArgumentParser:
         option("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
         option("--precision", choices=get_args(Precision), help="by default the fastest that the hardware has")
 
-    option = command("shard", _shard, "write a COCO dataset as WebDataset shards")
+    option = command("shard", _shard, "write a COCO, YOLO or VOC dataset as WebDataset shards")
     option("source", type=Path, metavar="SOURCE", help="the dataset's folder, or a label file")
-    option("out", type=Path, metavar="OUT", help="gets a folder for each split")
+    option("out", metavar="OUT", help="a folder, s3:// or gs://; gets a folder for each split, and a report")
     option("--images", type=Path, metavar="DIR", help="the images' folder, if it is not in a usual place")
+
+    option = command("download", _download, "fetch, verify and shard COCO 2017 (20 GB)")
+    option("dataset", type=Path, metavar="DIR", help="gets the images and labels")
+    option("out", metavar="OUT", help="gets the shards")
+    option("--mirror", metavar="URL", help="a site with the same archives at the same paths")
 
     option = command("train", _train, "train or resume a run; under torchrun, be one rank of it")
     option("recipe", metavar="RECIPE", help="demo, quick, coco, paper, classic or a YAML file")
@@ -57,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
 
     option = command("eval", _evaluate, "score a run's new models, or one model file")
     option("target", type=Path, metavar="RUN|MODEL", help="a run folder, or a model file with --data and --out")
-    option("--data", type=Path, metavar="SHARDS", help="the shards to score a model file on")
+    option("--data", metavar="SHARDS", help="the shards to score on; for a run, where its own are now")
     option("--out", type=Path, metavar="DIR", help="gets metrics.json and detections.json")
     option("--scorer", choices=get_args(Scorer), help="default hotcoco")
     detector_options(option, conf=0.001)
@@ -112,6 +118,12 @@ def _shard(arguments: Arguments) -> None:
     shard(arguments.source, arguments.out, arguments.images)
 
 
+def _download(arguments: Arguments) -> None:
+    from pipeline.stages.download import download_coco
+
+    download_coco(arguments.dataset, arguments.out, arguments.mirror)
+
+
 def _train(arguments: Arguments) -> int:
     from pipeline.config.load import load_config, to_yaml
 
@@ -128,20 +140,18 @@ def _train(arguments: Arguments) -> int:
 
 
 def _evaluate(arguments: Arguments) -> int:
-    from pipeline.data.shard_reader import ShardSet, open_validation
-    from pipeline.stages.evaluate import evaluate_model, evaluate_run
+    from pipeline.stages.evaluate import evaluate_file, evaluate_run
     from pipeline.store.run_folder import RunFolder
 
     target, data, out = arguments.target, arguments.data, arguments.out
     if not target.exists():
         raise UserError(f"{target}: no such run folder or model file. Check the path.")
-    if target.is_dir() and not (data or out):
-        config, _ = RunFolder(target).read_config()
-        settings = _eval_settings(arguments, config.eval)
-        return evaluate_run(RunFolder(target), settings, open_validation(config.data), arguments.device)
+    if target.is_dir() and not out:
+        settings = _eval_settings(arguments, RunFolder(target).read_config()[0].eval)
+        return evaluate_run(RunFolder(target), settings, data, arguments.device)
     if target.is_dir() or not (data and out):
-        raise UserError(f"{target}: give a run folder alone, or a model file with both --data SHARDS and --out DIR.")
-    evaluate_model(target, ShardSet(data), out, _eval_settings(arguments, EvalConfig()), arguments.device)
+        raise UserError(f"{target}: give a run folder, or a model file with both --data SHARDS and --out DIR.")
+    evaluate_file(target, data, out, _eval_settings(arguments, EvalConfig()), arguments.device)
     return 0
 
 

@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from pipeline.urls import without_secrets
+
 # A launcher names a folder here. The first rank to fail leaves its message there, to be shown once, without the
 # echoes of the ranks that fail because it has gone.
 REPORTS_VARIABLE = "YOLOV3_REPORTS_DIR"
@@ -39,6 +41,7 @@ def exit_status(command: Callable[[], int | None]) -> int:
     except Exception:
         _tell_launcher(CRASH_REPORT, traceback.format_exc())
         raise
+    message = without_secrets(message)
     print(f"error: {message}", file=sys.stderr)
     _tell_launcher(MISTAKE_REPORT, message)
     return 1

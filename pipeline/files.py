@@ -20,26 +20,40 @@ MAX_SETTINGS_BYTES = 2**20
 STAGING_PREFIX = ".partial-"
 
 
-def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     if not path.is_file():
         raise UserError(f"{path}: no such file. Check the path.")
     if path.stat().st_size > max_bytes:
         raise UserError(f"{path} is over the limit of {max_bytes:,} bytes for its kind. Is it the right file?")
+    return path.read_bytes()
+
+
+def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return read_bytes(path, max_bytes).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
 
 
+def read_lines(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, each with its number."""
+    lines = enumerate(map(str.strip, read_text(path, max_bytes).splitlines()), 1)
+    return [(number, line) for number, line in lines if line]
+
+
 def read_json(path: Path, shape: type[Shape], kind: str) -> Shape:
-    """Parse a file straight into `shape`. Fields that `shape` lacks, such as polygons, take no memory."""
+    return parse_json(read_text(path, MAX_JSON_BYTES), shape, path, kind)
+
+
+def parse_json(content: str | bytes, shape: type[Shape], origin: object, kind: str) -> Shape:
+    """Parse straight into `shape`. Fields that `shape` lacks, such as polygons, take no memory."""
     try:
-        return msgspec.json.decode(read_text(path, MAX_JSON_BYTES), type=shape, strict=False)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not {kind}: {error}. Correct it, or write it again.") from None
+        return msgspec.json.decode(content, type=shape, strict=False)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise UserError(f"{origin} is not {kind}: {error}. Correct it, or write it again.") from None
 
 
-def require_version(found: int, supported: int, path: Path) -> None:
+def require_version(found: int, supported: int, path: object) -> None:
     if found != supported:
         raise UserError(f"{path} has format version {found}, and this release reads {supported}. Upgrade the package.")
 

@@ -1,5 +1,6 @@
 """Bars and tables. Names from a user's files are never read as markup."""
 
+import io
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -10,11 +11,11 @@ from rich.progress import track
 from rich.table import Table
 
 Item = TypeVar("Item")
-_LOG_WIDTH = 200  # A log has no width, and rich would otherwise fold its rows at 80 columns.
+_TABLE_WIDTH = 200
 
 
 def console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _LOG_WIDTH)
+    return Console(markup=False, emoji=False, highlight=False)
 
 
 def with_bar(items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
@@ -22,11 +23,13 @@ def with_bar(items: Iterable[Item], description: str, total: int | None) -> Iter
     yield from track(items, description, total, console=console(), transient=True, disable=not sys.stdout.isatty())
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
+def table_text(columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
     """The first `text_columns` are set to the left, and the figures after them to the right."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for position, column in enumerate(columns):
         table.add_column(column, justify="left" if position < text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*map(str, row))
-    console().print(table)
+        table.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
+    text = io.StringIO()
+    Console(file=text, markup=False, emoji=False, highlight=False, color_system=None, width=_TABLE_WIDTH).print(table)
+    return text.getvalue()

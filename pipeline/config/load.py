@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from pipeline.config.checks import check_config
 from pipeline.config.schema import Config, settings
 from pipeline.errors import UserError, nearest
 from pipeline.files import read_text
+from pipeline.urls import without_secrets
 
 RECIPES = Path(__file__).parent.parent / "conf"
 # A run's config.yaml adds this section. It is passed over, so that the file also serves as a recipe.
@@ -40,13 +41,23 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
+def shareable(config: Config) -> dict[str, dict[str, Any]]:
+    """The config as it may be shown, saved or sent: without the secrets of its URLs."""
+    return _with_texts(dataclasses.asdict(config), without_secrets)
+
+
 def to_yaml(config: Config, provenance: dict[str, Any] | None = None) -> str:
-    """A recipe that loads as this config."""
-    sections = {
-        section: {name: _literal(value) if isinstance(value, str) else value for name, value in values.items()}
-        for section, values in dataclasses.asdict(config).items()
+    """A recipe that loads as this config, secrets aside."""
+    return OmegaConf.to_yaml(
+        _with_texts(shareable(config), _literal) | ({PROVENANCE: provenance} if provenance else {})
+    )
+
+
+def _with_texts(sections: dict[str, dict[str, Any]], change: Callable[[str], str]) -> dict[str, dict[str, Any]]:
+    return {
+        section: {name: change(value) if isinstance(value, str) else value for name, value in values.items()}
+        for section, values in sections.items()
     }
-    return OmegaConf.to_yaml(sections | ({PROVENANCE: provenance} if provenance else {}))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -27,12 +27,16 @@ class DataConfig:
         "", "A dataset to shard on first use when `data.train` is empty; `scenes` generates one", free=True
     )
     shards_dir: str = setting("shards", "Where the shards of `data.source` go", free=True)
-    train: str = setting("", "Folder of training shards")
-    val: str = setting("", "Folder of validation shards; when empty, training images are held out")
+    train: str = setting("", "Folder or URL of the training shards")
+    val: str = setting("", "Folder or URL of the validation shards; when empty, training images are held out")
     holdout: float = setting(0.1, "Share of the training images held out when there is no `data.val`", 0.001, 0.9)
     workers: int | None = setting(
         None, "Loader processes per rank; by default 0 on a CPU, and a GPU's spare cores up to 8", 0, 256, free=True
     )
+    timeout_seconds: float = setting(30.0, "Longest wait for one read of remote shards", 0.01, free=True)
+    retries: int = setting(6, "Further tries of a remote read that failed, after growing pauses", 0, 1000, free=True)
+    cache_dir: str = setting("", "A local folder that keeps what was read of remote shards", free=True)
+    cache_gb: float = setting(20.0, "Most that `data.cache_dir` may hold", 0, free=True)
 
 
 @dataclass

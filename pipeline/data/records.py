@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -32,13 +33,16 @@ class ImageLabels(msgspec.Struct, gc=False):
 
 @dataclass
 class LabelSet:
-    """All that one label file says."""
+    """All that a source says of one split."""
 
-    path: Path
+    path: object  # to name in messages
     classes: list[str]
     category_ids: list[int]
     images: list[ImageLabels]
+    # What the images' own sizes must do: equal the stated ones, override them, or scale boxes that are in 0..1.
+    sizes: Literal["stated", "hinted", "relative"] = "stated"
     bad_labels: list[str] = field(default_factory=list)  # why each was left out
+    bad_images: list[str] = field(default_factory=list)
 
 
 @dataclass

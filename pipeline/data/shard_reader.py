@@ -1,7 +1,10 @@
 """Reading runs of samples from anywhere in a folder of shards, and checking each one."""
 
+import contextlib
 import copy
+import hashlib
 import io
+import itertools
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -14,10 +17,14 @@ import numpy as np
 import safetensors.numpy
 
 from pipeline.config.schema import DataConfig
-from pipeline.data.manifest import INDEX, read_manifest
+from pipeline.data.cache import ChunkCache
+from pipeline.data.findings import Findings
+from pipeline.data.manifest import FINDINGS, INDEX, DamagedShards, read_manifest
 from pipeline.data.records import ImageLabels
+from pipeline.data.storage import Folder
 from pipeline.errors import UserError
-from pipeline.files import file_sha256, fingerprint
+from pipeline.files import fingerprint, parse_json
+from pipeline.parallel import map_ahead
 
 _RUN_BYTES = 4 * 2**20
 
@@ -31,26 +38,33 @@ class Sample:
 class ShardSet:
     """The samples of a split, or the part of them that `hold_out` chose, numbered from 0."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
         self.fingerprint = self.manifest.fingerprint
-        for shard in self.manifest.shards:
-            path = folder / shard.name
+        # Remote shards are not asked for one by one here: every read checks what it gets.
+        for shard in () if folder.is_remote else self.manifest.shards:
+            path = Path(folder.location, shard.name)
             if not path.is_file() or path.stat().st_size != shard.bytes:
                 raise _damaged(path, f"is missing or not the {shard.bytes:,} bytes that the manifest lists")
-        if not (folder / INDEX).is_file() or file_sha256(folder / INDEX) != self.manifest.index_sha256:
-            raise _damaged(folder / INDEX, "is missing or altered")
-        self._index = safetensors.numpy.load_file(folder / INDEX)
+        index = self._read_file(INDEX)
+        if hashlib.sha256(index).hexdigest() != self.manifest.index_sha256:
+            raise _damaged(folder / INDEX, "is altered")
+        self._index = safetensors.numpy.load(index)
         self._shard_starts = np.cumsum([0, *(shard.images for shard in self.manifest.shards)])
         self._span = range(self.manifest.images)
+        self._cache = None
+        if folder.is_remote and folder.access.cache_dir:
+            in_use = frozenset(shard.sha256 for shard in self.manifest.shards)
+            self._cache = ChunkCache(Path(folder.access.cache_dir), int(folder.access.cache_gb * 1e9), in_use)
 
     def __len__(self) -> int:
         return len(self._span)
 
     def __iter__(self) -> Iterator[Sample]:
-        for first in range(0, len(self), self.run_length):
-            yield from self.read(first, min(self.run_length, len(self) - first))
+        firsts = range(0, len(self), self.run_length)
+        runs = map_ahead(lambda first: self.read(first, min(self.run_length, len(self) - first)), firsts, 4, ahead=4)
+        return itertools.chain.from_iterable(runs)
 
     @property
     def run_length(self) -> int:
@@ -70,6 +84,9 @@ class ShardSet:
         rows = self._index["box_sizes"]
         return rows[(rows[:, 0] >= self._span.start) & (rows[:, 0] < self._span.stop), 1:]
 
+    def findings(self) -> Findings:
+        return parse_json(self._read_file(FINDINGS), Findings, self.folder / FINDINGS, "a list of findings")
+
     def read(self, first: int, count: int) -> list[Sample]:
         """Consecutive samples, with one sequential read in each tar that holds some."""
         samples: list[Sample] = []
@@ -87,32 +104,49 @@ class ShardSet:
         part.fingerprint = fingerprint([self.manifest.fingerprint, span.start, span.stop])
         return part
 
-    def _read_in_shard(self, shard: int, start: int, stop: int) -> list[Sample]:
-        from webdataset.tariterators import group_by_keys, tar_file_expander  # It imports torch.
-
-        path, ends = self.folder / self.manifest.shards[shard].name, self._index["ends"]
-        offset = 0 if start == self._shard_starts[shard] else int(ends[start - 1])
-        with path.open("rb") as file:
-            file.seek(offset)
-            stream = io.BytesIO(file.read(int(ends[stop - 1]) - offset))
+    def _read_file(self, name: str, span: range | None = None) -> bytes:
         try:
-            members = list(group_by_keys(tar_file_expander([{"url": str(path), "stream": stream}])))
-        except (tarfile.TarError, ValueError):
-            members = []
-        contents = [
-            (b"".join(data for key, data in member.items() if key != "json" and key[0] != "_"), member.get("json", b""))
-            for member in members
-        ]
-        # A damaged tar header ends the iteration silently, so the count is checked along with the content.
-        checksums = [zlib.crc32(labels, zlib.crc32(image)) for image, labels in contents]
-        if checksums != self._index["crc32"][start:stop].tolist():
-            raise _damaged(path, f"is altered between bytes {offset:,} and {int(ends[stop - 1]):,}")
-        return [Sample(image, msgspec.json.decode(labels, type=ImageLabels)) for image, labels in contents]
+            return self.folder.read(name, span)
+        except FileNotFoundError:
+            raise _damaged(self.folder / name, "is missing") from None
+
+    def _read_in_shard(self, number: int, start: int, stop: int) -> list[Sample]:
+        shard, ends = self.manifest.shards[number], self._index["ends"]
+        span = range(0 if start == self._shard_starts[number] else int(ends[start - 1]), int(ends[stop - 1]))
+        checksums = self._index["crc32"][start:stop].tolist()
+        if self._cache:
+            with contextlib.suppress(FileNotFoundError):
+                if samples := _checked_samples(self._cache.read(self.folder, shard, span), checksums):
+                    return samples
+            self._cache.forget(shard, span)
+        if samples := _checked_samples(self._read_file(shard.name, span), checksums):
+            return samples
+        raise _damaged(
+            self.folder / shard.name, f"is altered or cut short between bytes {span.start:,} and {span.stop:,}"
+        )
 
 
 def open_validation(data: DataConfig) -> ShardSet:
-    return ShardSet(Path(data.val)) if data.val else ShardSet(Path(data.train)).hold_out(data.holdout)[1]
+    shards = ShardSet(Folder(data.val or data.train, data))
+    return shards if data.val else shards.hold_out(data.holdout)[1]
 
 
-def _damaged(path: Path, cause: str) -> UserError:
-    return UserError(f"{path} {cause}. Copy it again, or delete its folder and shard the dataset again.")
+def _checked_samples(content: bytes, checksums: list[int]) -> list[Sample] | None:
+    from webdataset.tariterators import group_by_keys, tar_file_expander  # It imports torch.
+
+    try:
+        members = list(group_by_keys(tar_file_expander([{"url": "", "stream": io.BytesIO(content)}])))
+    except (tarfile.TarError, ValueError):
+        return None
+    pairs = [
+        (b"".join(data for key, data in member.items() if key != "json" and key[0] != "_"), member.get("json", b""))
+        for member in members
+    ]
+    # A damaged tar header ends the iteration silently, so the count is checked along with the content.
+    if [zlib.crc32(labels, zlib.crc32(image)) for image, labels in pairs] != checksums:
+        return None
+    return [Sample(image, msgspec.json.decode(labels, type=ImageLabels)) for image, labels in pairs]
+
+
+def _damaged(file: object, cause: str) -> DamagedShards:
+    return DamagedShards(f"{file} {cause}. Copy it again, or delete its folder and shard the dataset again.")

@@ -1,6 +1,6 @@
 """Writing one split as WebDataset tars, with an index and a manifest."""
 
-import contextlib
+import hashlib
 import itertools
 import zlib
 from collections.abc import Iterator
@@ -12,8 +12,10 @@ import safetensors.numpy
 from webdataset import TarWriter
 
 from pipeline import boxes
-from pipeline.data.manifest import INDEX, MANIFEST, VERSION, Manifest, Shard
-from pipeline.data.records import CROWD, Split, training_boxes
+from pipeline.data.findings import Findings
+from pipeline.data.manifest import FINDINGS, INDEX, MANIFEST, VERSION, Manifest, Shard
+from pipeline.data.records import CROWD, ImageLabels, Split, training_boxes
+from pipeline.data.sources.layout import AnyCase, printable
 from pipeline.data.vetting import VettedImage, refuse_bad_labels, refuse_if_many, vet_image
 from pipeline.files import file_sha256, fingerprint, write_json
 from pipeline.parallel import map_ahead, usable_cores
@@ -25,19 +27,22 @@ _BOXES_FOR_ANCHORS = 30_000
 
 def source_stamp(split: Split) -> str:
     """Changes when the labels are edited or an image is replaced, without reading the images."""
-    images = []
-    for labels in split.labels.images:
-        with contextlib.suppress(OSError, ValueError):  # Vetting names a missing image.
-            status = (split.image_dir / labels.file_name).stat()
-            images.append((labels.file_name, status.st_size, status.st_mtime_ns))
-    return fingerprint([VERSION, file_sha256(split.labels.path), images])
+    files, labels = AnyCase(), split.labels
+    digest = hashlib.sha256(repr((VERSION, labels.classes, labels.category_ids, labels.sizes)).encode())
+    for image in labels.images:
+        path = files.find(split.image_dir / image.file_name)
+        status = path.stat() if path and path.exists() else None
+        named = printable(image.file_name), image.image_id, image.width, image.height
+        digest.update(msgspec.json.encode([named, image.annotations, status and (status.st_size, status.st_mtime_ns)]))
+    digest.update(repr((len(labels.bad_labels), len(labels.bad_images))).encode())
+    return digest.hexdigest()
 
 
 def write_split(split: Split, folder: Path, stamp: str, shard_bytes: int = SHARD_BYTES) -> Manifest:
     labels = split.labels
     refuse_bad_labels(labels)
     folder.mkdir()
-    bad_images: list[str] = []
+    bad_images = list(labels.bad_images)
     images = _vetted_images(split, bad_images)
     index = _IndexBuilder(labels.category_ids)
     shards: list[Shard] = []
@@ -46,18 +51,19 @@ def write_split(split: Split, folder: Path, stamp: str, shard_bytes: int = SHARD
         count = _write_tar(path, itertools.chain([first], images), index, shard_bytes)
         shards.append(Shard(path.name, count, path.stat().st_size, file_sha256(path)))
     (folder / INDEX).write_bytes(index.encode())
+    index.findings.left_out = [printable(fault) for fault in (*bad_images, *labels.bad_labels)]
+    (folder / FINDINGS).write_bytes(msgspec.json.encode(index.findings))
 
     manifest = Manifest(
         version=VERSION,
         images=len(index.ends),
-        boxes=index.box_count,
+        boxes=sum(index.findings.class_boxes),
         classes=labels.classes,
         category_ids=labels.category_ids,
         shards=shards,
         index_sha256=file_sha256(folder / INDEX),
         fingerprint=fingerprint([labels.classes, labels.category_ids, [shard.sha256 for shard in shards]]),
         source_stamp=stamp,
-        left_out=[*bad_images, *(f"{labels.path}: {fault}" for fault in labels.bad_labels)],
     )
     write_json(folder / MANIFEST, manifest)
     return manifest
@@ -65,33 +71,39 @@ def write_split(split: Split, folder: Path, stamp: str, shard_bytes: int = SHARD
 
 def _vetted_images(split: Split, bad_images: list[str]) -> Iterator[VettedImage]:
     # Shuffled once here, because datasets are often sorted by class and the stream reads runs of neighbours.
-    shuffled = sorted(split.labels.images, key=lambda image: fingerprint([image.file_name, str(image.image_id)]))
-    threads = min(usable_cores(), 16)
-    results = map_ahead(lambda image: vet_image(image, split.image_dir), shuffled, threads, ahead=4 * threads)
-    for result in with_bar(results, f"Sharding {split.name}", len(shuffled)):
+    labels, files = split.labels, AnyCase()
+    shuffled = sorted(labels.images, key=lambda image: fingerprint([printable(image.file_name), str(image.image_id)]))
+    total, threads = len(shuffled) + len(bad_images), min(usable_cores(), 16)
+    refuse_if_many(bad_images, total, "images", labels.path)
+
+    def vet(image: ImageLabels) -> VettedImage | str:
+        path = split.image_dir / image.file_name
+        return vet_image(image, files.find(path) or path, labels.sizes)
+
+    for result in with_bar(map_ahead(vet, shuffled, threads, 4 * threads), f"Sharding {split.name}", len(shuffled)):
         if isinstance(result, str):
             bad_images.append(result)
-            refuse_if_many(bad_images, len(shuffled), "images", split.labels.path)
+            refuse_if_many(bad_images, total, "images", labels.path)
         else:
             yield result
 
 
 class _IndexBuilder:
-    """Where each sample ends in its tar, its checksum, and some box sizes to fit anchors to."""
+    """Where each sample ends in its tar, its checksum, some box sizes to fit anchors to, and what was found."""
 
     def __init__(self, category_ids: list[int]) -> None:
         self._class_of_category = {category: index for index, category in enumerate(category_ids)}
         self._checksums: list[int] = []
         self._box_sizes: list[tuple[float, ...]] = []
         self.ends: list[int] = []
-        self.box_count = 0
+        self.findings = Findings([0] * len(category_ids), [0] * len(category_ids))
 
     def add(self, image: VettedImage, encoded_labels: bytes, end: int) -> None:
         corners, classes = training_boxes(image.labels, self._class_of_category)
         sizes = boxes.sizes(corners[classes != CROWD])
         if len(self._box_sizes) < _BOXES_FOR_ANCHORS:
             self._box_sizes += [(len(self.ends), image.labels.width, image.labels.height, *size) for size in sizes]
-        self.box_count += len(sizes)
+        self.findings.add(image, classes)
         self._checksums.append(zlib.crc32(encoded_labels, zlib.crc32(image.content)))
         self.ends.append(end)
 

@@ -4,8 +4,9 @@ import itertools
 import signal
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any
 
 import cv2
@@ -16,15 +17,16 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from pipeline.config.schema import Config
 from pipeline.data.augment import Augmenter, LabelledPicture, Labels
 from pipeline.data.batch import Batch, pad_targets
-from pipeline.data.order import Draw, SampleOrder, generator, share
+from pipeline.data.order import Draw, SampleOrder, Window, generator, share
 from pipeline.data.records import training_boxes
-from pipeline.data.shard_reader import ShardSet
+from pipeline.data.shard_reader import Sample, ShardSet
 from pipeline.errors import UserError
 from pipeline.images import Size, load_picture
 
 # A mosaic takes the images this far ahead in its lane, so each is decoded once and seen four times.
 # No two gaps are alike, so no two images meet twice.
 _MOSAIC_OFFSETS = (0, 1, 4, 6)
+_READERS = 8
 
 _Part = tuple[torch.Tensor, list[Labels]]
 
@@ -55,10 +57,15 @@ class Stream:
 
     def parts(self, slots: range, first_step: int) -> Iterator[_Part]:
         """The images and labels of some slots, step after step."""
+        # Its threads are daemons, so a stalled read cannot keep the process from exiting.
+        with closing(ThreadPool(min(_READERS, len(slots)))) as readers:
+            lanes = [self._pictures(self._windows(slot, first_step, readers)) for slot in slots]
+            yield from self._augmented(lanes, slots, first_step)
+
+    def _augmented(self, lanes: list[Iterator[LabelledPicture]], slots: range, first_step: int) -> Iterator[_Part]:
         augment, seed = self.config.augment, self.config.run.seed
         augmenter = Augmenter(augment, self.config.model.resize)
         mosaic_steps = augment.mosaic_until * self.total_steps if augment.mosaic else 0
-        lanes = [self._lane(slot, first_step) for slot in slots]
         ahead: list[deque[LabelledPicture]] = [deque() for _ in slots]
         for step in itertools.count(first_step):
             offsets = _MOSAIC_OFFSETS if step < mosaic_steps else (0,)
@@ -72,15 +79,25 @@ class Stream:
                 decoded.popleft()
             yield torch.from_numpy(images), labels
 
-    def _lane(self, slot: int, first_step: int) -> Iterator[LabelledPicture]:
+    def _windows(self, slot: int, first_step: int, readers: ThreadPool) -> Iterator[AsyncResult]:
+        """A lane's windows, each asked for while the one before is in use. The first is asked for at once."""
+        requests = (readers.apply_async(self._read, [window]) for window in self.order.windows(slot, first_step))
+        return (request for request, _ in itertools.pairwise(itertools.chain([next(requests)], requests)))
+
+    def _read(self, window: Window) -> deque[Sample]:
+        samples = [sample for first, count in window.runs() for sample in self.shards.read(first, count)]
+        return deque(samples[position] for position in window.served)
+
+    def _pictures(self, windows: Iterator[AsyncResult]) -> Iterator[LabelledPicture]:
         model, scales = self.config.model, self.config.augment.multi_scale
         largest_input = self._with_longer_side(scales[1]) if scales else model.input_size
-        class_of_category = {category: index for index, category in enumerate(self.shards.manifest.category_ids)}
-        for window in self.order.windows(slot, first_step):
-            samples = [sample for first, count in window.runs() for sample in self.shards.read(first, count)]
-            for position in window.served:
-                picture = load_picture(samples[position].image, largest_input, model.resize)
-                yield LabelledPicture(picture, *training_boxes(samples[position].labels, class_of_category))
+        class_of_category = self.shards.manifest.class_of_category
+        for request in windows:
+            samples = request.get()
+            while samples:
+                sample = samples.popleft()  # Its bytes go once it is decoded.
+                picture = load_picture(sample.image, largest_input, model.resize)
+                yield LabelledPicture(picture, *training_boxes(sample.labels, class_of_category))
 
     def _with_longer_side(self, side: int) -> Size:
         size = self.config.model.input_size

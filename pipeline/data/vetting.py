@@ -1,5 +1,6 @@
 """Checks on each image and its labels before they enter a shard. Skipping one later would shift the sample order."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import msgspec
 
 from pipeline import boxes
 from pipeline.data.records import Annotation, ImageLabels, LabelSet
+from pipeline.data.sources.layout import printable
 from pipeline.errors import UserError
 from pipeline.images import BadImage, load_picture
 
@@ -21,14 +23,14 @@ class VettedImage:
     content: bytes
     extension: str
     labels: ImageLabels
+    note: str  # what was done to make them agree
 
 
-def vet_image(labels: ImageLabels, image_dir: Path) -> VettedImage | str:
+def vet_image(labels: ImageLabels, path: Path, sizes: str) -> VettedImage | str:
     """The image with labels that agree with its upright pixels, or why it is left out."""
-    path = image_dir / labels.file_name
     if len(labels.annotations) > MAX_BOXES_PER_IMAGE:
         return f"{path}: has {len(labels.annotations):,} boxes, over the limit of {MAX_BOXES_PER_IMAGE:,}"
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113  # It also takes an overlong name for a missing one.
         return f"{path}: no such file"
     if path.stat().st_size > MAX_IMAGE_BYTES:
         return f"{path}: is over the limit of {MAX_IMAGE_BYTES:,} bytes"
@@ -37,13 +39,26 @@ def vet_image(labels: ImageLabels, image_dir: Path) -> VettedImage | str:
         picture = load_picture(content, (32, 32))  # Small is quick, and still reads every byte.
     except BadImage as error:
         return f"{path}: {error}"
-    stated, annotations = (labels.width, labels.height), labels.annotations
-    if all(stated) and stated != picture.size:
-        if stated != picture.size[::-1] or picture.orientation not in (5, 6, 7, 8):
-            return f"{path}: is {picture.size[0]}x{picture.size[1]}, but its labels are for {stated[0]}x{stated[1]}"
-        annotations = [_turned(label, picture.orientation, picture.size) for label in annotations]
+    stated, annotations, note = (labels.width, labels.height), labels.annotations, ""
+    if sizes == "relative":
+        annotations = [_in_pixels(label, picture.size) for label in annotations]
+    elif all(stated) and stated != picture.size:
+        mismatch = f"is {picture.size[0]}x{picture.size[1]}, but its labels say {stated[0]}x{stated[1]}"
+        if stated == picture.size[::-1] and picture.orientation in (5, 6, 7, 8):
+            annotations = [_turned(label, picture.orientation, picture.size) for label in annotations]
+            note = "its boxes were drawn before its EXIF rotation, and are turned with it"
+        elif sizes == "hinted":
+            note = f"{mismatch}; the image is trusted"
+        else:
+            return f"{path}: {mismatch}"
     extension = "jpg" if picture.format in ("JPEG", "MPO") else str(picture.format).lower()
-    return VettedImage(content, extension, ImageLabels(labels.image_id, labels.file_name, *picture.size, annotations))
+    file_name = printable(labels.file_name)
+    return VettedImage(content, extension, ImageLabels(labels.image_id, file_name, *picture.size, annotations), note)
+
+
+def _in_pixels(label: Annotation, size: tuple[int, int]) -> Annotation:
+    x, y, width, height = (round(value * side, 3) for value, side in zip(label.bbox, size * 2, strict=True))
+    return msgspec.structs.replace(label, bbox=(x, y, width, height), area=width * height)
 
 
 def _turned(label: Annotation, orientation: int, upright: tuple[int, int]) -> Annotation:
@@ -62,7 +77,7 @@ def refuse_bad_labels(labels: LabelSet) -> None:
     refuse_if_many(labels.bad_labels, total, "labels", labels.path)
 
 
-def refuse_if_many(faults: list[str], total: int, kind: str, label_file: Path) -> None:
+def refuse_if_many(faults: list[str], total: int, kind: str, label_file: object) -> None:
     if len(faults) > max(TOLERATED_COUNT, TOLERATED_SHARE * total) or 2 * len(faults) > total:
         examples = "".join(f"\n  {fault}" for fault in faults[:5])
         raise UserError(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.terminal import print_table
+from pipeline.terminal import table_text
 
 
 def as_text(figure: float | None) -> str:
@@ -13,5 +13,7 @@ def print_scores(scores: dict[str, Any]) -> None:
     precisions, recalls = (
         [(name, as_text(scores[name])) for name in scores if name[:2] == kind] for kind in ("AP", "AR")
     )
-    print_table(["Precision", "", "Recall", ""], [(*ap, *ar) for ap, ar in zip(precisions, recalls, strict=True)], 4)
-    print_table(["Class", "AP"], [(name, as_text(figure)) for name, figure in scores["per_class"].items()])
+    print(
+        table_text(["Precision", "", "Recall", ""], [(*ap, *ar) for ap, ar in zip(precisions, recalls, strict=True)], 4)
+    )
+    print(table_text(["Class", "AP"], [(name, as_text(figure)) for name, figure in scores["per_class"].items()]))

@@ -13,9 +13,7 @@ from pipeline.model.shapes import output_shapes
 def use_cpu_kernels(network: Network, size: Size, dtype: torch.dtype) -> None:
     """Replace blocks in a network whose BatchNorm is folded."""
     shapes = output_shapes(network.layers, size)
-    can_pack = (
-        torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported() and dtype == torch.bfloat16
-    )
+    can_pack = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
     for index, (layer, block) in enumerate(zip(network.layers, network.blocks, strict=True)):
         _, height, width = shapes[index - 1]
         if can_pack and isinstance(block, ConvBlock) and isinstance(block.activation, nn.LeakyReLU):

@@ -8,10 +8,12 @@ from typing import overload
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from pipeline import boxes
 from pipeline.config.schema import Precision
+from pipeline.drawing import draw_boxes
 from pipeline.errors import UserError
 from pipeline.images import ImageSource, Placement, Size, fit, load_picture
 from pipeline.inference.cpu_kernels import use_cpu_kernels
@@ -34,6 +36,11 @@ class Detections:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def drawn_on(self, image: ImageSource) -> Image.Image:
+        """The image that these came from, upright, with boxes, names and scores."""
+        captions = [f"{name} {score:.2f}" for name, score in zip(self.names, self.scores, strict=True)]
+        return draw_boxes(load_picture(image).pixels, self.boxes, self.class_ids, captions)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pipeline.errors import UserError
-from pipeline.files import published, read_text
+from pipeline.files import published, read_lines
 from pipeline.images import Resize
 from pipeline.inference.onnx import export_onnx
 from pipeline.model import specs
@@ -20,7 +20,7 @@ def import_darknet(cfg_file: Path, weights: Path, out: Path, names_file: Path | 
         raise UserError(f"{out}: a model file's name ends in {SUFFIX}. Use {out.with_suffix(SUFFIX)}.")
     cfg = read_cfg(cfg_file)
     count = next(iter(specs.heads(cfg.layers).values())).classes
-    names = _read_names(names_file) if names_file else [str(index) for index in range(count)]
+    names = [name for _, name in read_lines(names_file)] if names_file else [str(index) for index in range(count)]
     if len(names) != count:
         raise UserError(
             f"{names_file} has {len(names)} names, and {cfg_file} has {count} classes. Give one name a line."
@@ -52,7 +52,3 @@ def export_to_onnx(model: Path, out: Path) -> None:
     card, network = load_model(model)
     difference = export_onnx(network, card, out)
     print(f"Wrote {out}. ONNX Runtime agrees with torch to {difference:.1e}.")
-
-
-def _read_names(path: Path) -> list[str]:
-    return [line.strip() for line in read_text(path).splitlines() if line.strip()]

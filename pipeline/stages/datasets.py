@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from pipeline.config.schema import GENERATED_SCENES, DataConfig
 from pipeline.data.classes import describe_classes
@@ -10,17 +11,22 @@ from pipeline.data.manifest import MANIFEST
 from pipeline.data.scenes import write_scenes
 from pipeline.data.shard_reader import ShardSet, open_validation
 from pipeline.data.shard_writer import source_stamp
-from pipeline.data.sources.coco import read_splits
+from pipeline.data.sources.recognise import read_splits
+from pipeline.data.storage import Folder
 from pipeline.errors import UserError
 from pipeline.files import fingerprint
 from pipeline.stages.shard import write_shards
+from pipeline.urls import is_url
 
 _SCENE_COUNTS = {"train": 512, "val": 128}
+_GENERAL_NAMES = ("train", "data", "obj", "annotations", "labels")  # These say less than the folder above them.
 
 
 def dataset_name(data: DataConfig) -> str:
-    path = Path(data.source).resolve() if data.source else Path(data.train).resolve().parent
-    return re.sub(r"\W+", "-", path.stem).strip("-") or "data"
+    location = data.source or data.train
+    path = Path(urlsplit(location).path) if is_url(location) else Path(location).resolve()
+    names = (place.stem for place in (path, *path.parents) if place.stem.lower() not in _GENERAL_NAMES)
+    return re.sub(r"\W+", "-", next(names, "")).strip("-") or "data"
 
 
 def with_shard_folders(data: DataConfig) -> DataConfig:
@@ -28,12 +34,14 @@ def with_shard_folders(data: DataConfig) -> DataConfig:
     train, val = data.train, data.val
     if not train:
         root = _sharded(data)
-        train, val = str(root / "train"), val or (str(root / "val") if (root / "val").is_dir() else "")
-    return dataclasses.replace(data, train=str(Path(train).resolve()), val=val and str(Path(val).resolve()))
+        train = (root / "train").location
+        val = val or ((root / "val").location if (root / "val").has(MANIFEST) else "")
+    train, val = (place if not place or is_url(place) else str(Path(place).resolve()) for place in (train, val))
+    return dataclasses.replace(data, train=train, val=val)
 
 
 def open_splits(data: DataConfig) -> tuple[ShardSet, ShardSet]:
-    train, val = ShardSet(Path(data.train)), open_validation(data)
+    train, val = ShardSet(Folder(data.train, data)), open_validation(data)
     if sorted(train.manifest.classes) != sorted(val.manifest.classes):
         raise UserError(
             f"data.train has {describe_classes(train.manifest.classes)}, and data.val has "
@@ -42,23 +50,24 @@ def open_splits(data: DataConfig) -> tuple[ShardSet, ShardSet]:
     return train if data.val else train.hold_out(data.holdout)[0], val
 
 
-def _sharded(data: DataConfig) -> Path:
+def _sharded(data: DataConfig) -> Folder:
     if not data.source:
         raise UserError("There is no data to train on. Set data.source to a dataset, or data.train to its shards.")
+    if is_url(data.source) or Path(data.source, "train", MANIFEST).is_file():
+        return Folder(data.source, data)
     source = Path(data.source)
     if data.source == GENERATED_SCENES:
         source = Path(data.shards_dir, "scenes-source")
         if not source.exists():
             write_scenes(source, _SCENE_COUNTS)
-    if (source / "train" / MANIFEST).is_file():
-        return source
-    splits = [split for split in read_splits(source) if split.name != "test" or source.is_file()]
+    splits = read_splits(source)
+    splits = [split for split in splits if split.name != "test"] or splits
     if len(splits) == 1:
         splits[0].name = "train"
     if not any(split.name == "train" for split in splits):
         raise UserError(f"{source} has no training split. Name a label file to train on.")
     # The folder follows the content, so edited labels get new shards and earlier runs keep theirs.
     stamps = [source_stamp(split) for split in splits]
-    root = Path(data.shards_dir, f"{dataset_name(data)}-{fingerprint(stamps)[:8]}")
+    root = Folder(data.shards_dir, data) / f"{dataset_name(data)}-{fingerprint(stamps)[:8]}"
     write_shards(splits, stamps, root)
     return root

@@ -1,5 +1,6 @@
 """`yolov3 eval`: score one model file, or every model of a run that has no standing result."""
 
+import dataclasses
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,17 +8,22 @@ from typing import Any
 import msgspec
 
 from pipeline.config.schema import EvalConfig
-from pipeline.data.shard_reader import ShardSet
+from pipeline.data.shard_reader import ShardSet, open_validation
+from pipeline.data.storage import Folder
 from pipeline.errors import UserError
 from pipeline.evaluation.pending import DETECTIONS, METRICS, conditions, standing_result
 from pipeline.evaluation.table import as_text, print_scores
 from pipeline.files import copy_file, write_bytes, write_json
 from pipeline.locks import locked
 from pipeline.store.model_card import read_header
-from pipeline.store.run_folder import RunFolder
+from pipeline.store.run_folder import RunFolder, content_name
 
 
-def evaluate_model(model: Path, shards: ShardSet, out: Path, settings: EvalConfig, device: str) -> dict[str, Any]:
+def evaluate_file(model: Path, data: str, out: Path, settings: EvalConfig, device: str) -> None:
+    _evaluate(model, ShardSet(Folder(data)), out, settings, device)
+
+
+def _evaluate(model: Path, shards: ShardSet, out: Path, settings: EvalConfig, device: str) -> dict[str, Any]:
     # Imported here, so that a run with nothing to score is answered without torch.
     from pipeline.evaluation.evaluator import detect_all
     from pipeline.evaluation.scoring import score_detections
@@ -44,15 +50,15 @@ def evaluate_model(model: Path, shards: ShardSet, out: Path, settings: EvalConfi
     return result
 
 
-def evaluate_run(run: RunFolder, settings: EvalConfig, shards: ShardSet, device: str) -> int:
+def evaluate_run(run: RunFolder, settings: EvalConfig, moved_data: str | None, device: str) -> int:
     """A damaged model is reported, the others are still scored, and the exit status is then 1."""
-    results, status = {}, 0
+    shards, results, status = _validation_shards(run, moved_data), {}, 0
     with locked(run.evaluator_lock, wait=True):
         for step in run.model_steps():
             model, out = run.model_file(step), run.result_dir(step)
             try:
                 standing = standing_result(out, conditions(model, shards.fingerprint, settings))
-                results[step] = standing or evaluate_model(model, shards, out, settings, device)
+                results[step] = standing or _evaluate(model, shards, out, settings, device)
             except UserError as error:
                 print(f"error: {error}", file=sys.stderr)
                 status = 1
@@ -61,6 +67,16 @@ def evaluate_run(run: RunFolder, settings: EvalConfig, shards: ShardSet, device:
         elif not status:
             print(f"{run.path} has published no model yet.")
     return status
+
+
+def _validation_shards(run: RunFolder, moved_data: str | None) -> ShardSet:
+    config, provenance = run.read_config()
+    if not moved_data:
+        return open_validation(config.data)
+    shards = open_validation(dataclasses.replace(config.data, **{"val" if config.data.val else "train": moved_data}))  # type: ignore[arg-type]
+    if content_name(shards.fingerprint) != provenance.inputs["data.val"]:
+        raise UserError(f"{shards.folder} is not the data of {run.path}. For other data, name a model file and --out.")
+    return shards
 
 
 def _choose_best(run: RunFolder, results: dict[int, dict[str, Any]]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from pipeline.config.schema import TIMM_PREFIX, Config, ModelConfig
-from pipeline.data.anchors import fit_anchors
+from pipeline.data.anchors import fit_anchors, sizes_in_input
 from pipeline.data.classes import ClassMatch, match_classes
 from pipeline.data.shard_reader import ShardSet
 from pipeline.errors import UserError, nearest
@@ -74,7 +74,8 @@ def design_model(config: Config, layers: specs.Layers, train: ShardSet) -> Model
     has_own_geometry = _trained_head(model, layers, classes) is not None or is_cfg(model.name)
     anchors = tuple((width, height) for width, height in model.anchors)
     if not anchors and (not has_own_geometry if model.fit_anchors is None else model.fit_anchors):
-        anchors = tuple(fit_anchors(train.box_sizes(), _anchor_count(layers), model.input_size, model.resize))
+        sizes = sizes_in_input(train.box_sizes(), model.input_size, model.resize)
+        anchors = tuple(fit_anchors(sizes, _anchor_count(layers)))
     # The default loss also trains the cells beside a centre, so they must be able to reach it.
     scale_xy = None if has_own_geometry else 2.0 if config.loss.name == "default" else 1.0
     layers = specs.with_heads(layers, len(classes), anchors, scale_xy)

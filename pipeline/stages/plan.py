@@ -13,7 +13,8 @@ from pipeline.model import specs
 from pipeline.stages.datasets import dataset_name, open_splits, with_shard_folders
 from pipeline.stages.model_setup import checked_layers, design_model, is_cfg
 from pipeline.store.model_card import ModelCard
-from pipeline.store.run_folder import RunFolder, identity
+from pipeline.store.run_folder import RunFolder, content_name, identity
+from pipeline.urls import is_url
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def check_without_work(config: Config) -> specs.Layers:
     data = config.data
     source = "" if data.train or data.source == GENERATED_SCENES else data.source
     for key, path in (("data.source", source), ("data.train", data.train), ("data.val", data.val)):
-        if path and not Path(path).exists():
+        if path and not is_url(path) and not Path(path).exists():
             raise UserError(f"{key}: there is no file or folder {path}. Check the path.")
     return checked_layers(config)
 
@@ -54,7 +55,7 @@ def plan_run(config: Config, recipe: str, ranks: int) -> Plan:
         inputs["model.name"] = fingerprint(layers)
     if config.model.weights:
         inputs["model.weights"] = file_sha256(Path(config.model.weights))
-    inputs = {key: f"content {digest[:16]}" for key, digest in inputs.items()}
+    inputs = {key: content_name(digest) for key, digest in inputs.items()}
     run_dir = config.run.dir or f"runs/{name}-{Path(recipe).stem}-{_settings_hash(config, inputs)}"
     config = dataclasses.replace(config, run=dataclasses.replace(config.run, dir=run_dir))
 

@@ -13,9 +13,8 @@ import torch
 
 from pipeline.errors import UserError
 from pipeline.files import published
-from pipeline.images import SUFFIXES, BadImage, load_picture
+from pipeline.images import SUFFIXES, BadImage
 from pipeline.inference.detector import Detections, Detector, Prepared
-from pipeline.inference.drawing import draw_detections
 from pipeline.inference.results import coco_rows
 from pipeline.parallel import map_ahead
 from pipeline.terminal import with_bar
@@ -105,7 +104,7 @@ def _images(detector: Detector, targets: dict[Path, Path], unreadable: list[Path
     def draw(pair: tuple[Path, Detections]) -> _Found:
         source, found = pair
         targets[source].parent.mkdir(parents=True, exist_ok=True)
-        draw_detections(load_picture(source).pixels, found).save(targets[source], quality=90)
+        found.drawn_on(source).save(targets[source], quality=90)
         return source, None, found
 
     threads = torch.get_num_threads()
@@ -133,6 +132,6 @@ def _video(detector: Detector, source: Path, target: Path, unreadable: list[Path
         rate, length = capture.get(cv2.CAP_PROP_FPS) or 25, int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
         writer = cv2.VideoWriter(str(draft.resolve()), cv2.VideoWriter.fourcc(*"mp4v"), rate, waiting[0].shape[1::-1])
         for number, found in enumerate(with_bar(itertools.chain([first], results), "Frames", length)):
-            writer.write(cv2.cvtColor(np.asarray(draw_detections(waiting.popleft(), found)), cv2.COLOR_RGB2BGR))
+            writer.write(cv2.cvtColor(np.asarray(found.drawn_on(waiting.popleft())), cv2.COLOR_RGB2BGR))
             yield source, number, found
         writer.release()

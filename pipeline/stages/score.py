@@ -16,7 +16,7 @@ def score(labels: Path, results: Path, settings: EvalConfig, as_json: bool) -> N
     refuse_bad_labels(truth)
     detections = read_json(results, list[Detection], "a COCO results file")
     for fault in truth.bad_labels:
-        print(f"warning: {labels}: left out {fault}", file=sys.stderr)
+        print(f"warning: left out {fault}", file=sys.stderr)
     if unknown := sorted({found.category_id for found in detections}.difference(truth.category_ids)):
         print(
             f"warning: {results} has category ids that {labels} lacks, and they are not scored: {unknown[:10]}. "

@@ -12,7 +12,7 @@ from pipeline.model.graph import Network
 from pipeline.model.shapes import check_size, kernel_weights, output_shapes
 from pipeline.stages.model_setup import is_cfg, is_model_file, named_layers
 from pipeline.store.model_card import read_header
-from pipeline.terminal import print_table
+from pipeline.terminal import table_text
 
 _DEFAULT_SIZE = (416, 416)
 
@@ -44,7 +44,7 @@ def summary(name: str, size: Size | None) -> None:
         sources = ", ".join("image" if source < 0 else str(source) for source in specs.sources(layer, index))
         rows.append((index, _describe(layer), sources, output, f"{parameters:,}", f"{flops:,}"))
         total_parameters, total_flops = total_parameters + parameters, total_flops + flops
-    print_table(["Layer", "Type", "Sources", "Output", "Parameters", "FLOPs"], rows, text_columns=3)
+    print(table_text(["Layer", "Type", "Sources", "Output", "Parameters", "FLOPs"], rows, text_columns=3))
     print(
         f"{len(layers)} layers, {total_parameters:,} parameters, {total_flops / 1e9:.2f} GFLOPs at {size[0]}x{size[1]}"
     )

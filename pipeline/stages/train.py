@@ -8,6 +8,7 @@ from functools import partial
 import msgspec
 import torch
 
+from pipeline.config.load import shareable
 from pipeline.config.schema import Config
 from pipeline.data.order import share
 from pipeline.data.stream import Stream, open_batches
@@ -122,7 +123,7 @@ def _recorder(plan: Plan, stream: Stream, provenance: Provenance, first_step: in
     if not config.data.val and not first_step:
         held_out = [{"image_id": sample.labels.image_id, "file_name": sample.labels.file_name} for sample in plan.val]
         write_json(run.path / "holdout.json", held_out)
-    described = dataclasses.asdict(config) | {"provenance": msgspec.to_builtins(provenance)}
+    described = shareable(config) | {"provenance": msgspec.to_builtins(provenance)}
     return Recorder(
         run,
         plan.card,

@@ -119,6 +119,10 @@ def identity(config: Config, inputs: dict[str, str]) -> dict[str, Any]:
     return {key: value for key, value, declared in settings(config) if not declared.metadata["free"]} | inputs
 
 
+def content_name(digest: str) -> str:
+    return f"content {digest[:16]}"
+
+
 def steps_in(folder: Path, suffix: str = "") -> list[int]:
     """The N of each step-N in a folder, in rising order."""
     names = (re.fullmatch(rf"step-(\d+){re.escape(suffix)}", path.name) for path in folder.glob("step-*"))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.config.schema import AugmentConfig
-from pipeline.data.anchors import fit_anchors
+from pipeline.data.anchors import fit_anchors, sizes_in_input
 from pipeline.data.augment import Augmenter, LabelledPicture
 from pipeline.data.classes import match_classes
 from pipeline.images import fit, load_picture
@@ -41,8 +41,8 @@ def test_without_augmentation_training_sees_what_evaluation_sees(resize):
 
 def test_anchors_find_the_clusters_in_input_pixels():
     sizes = np.array([[640, 480, *size] for size in [(200, 100), (20, 40), (400, 440)] * 30], np.float32)
-    assert fit_anchors(sizes, 3, (320, 320), "letterbox") == [(10, 20), (100, 50), (200, 220)]
-    assert len(fit_anchors(sizes[:1], 9, (320, 320), "stretch")) == 9
+    assert fit_anchors(sizes_in_input(sizes, (320, 320), "letterbox"), 3) == [(10, 20), (100, 50), (200, 220)]
+    assert len(fit_anchors(sizes_in_input(sizes[:1], (320, 320), "stretch"), 9)) == 9
 
 
 @pytest.mark.parametrize(

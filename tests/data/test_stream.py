@@ -8,14 +8,15 @@ from pipeline.config.load import load_config
 from pipeline.data import stream as stream_module
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.shard_writer import write_split
-from pipeline.data.sources.coco import read_splits
+from pipeline.data.sources.recognise import read_splits
+from pipeline.data.storage import Folder
 from pipeline.data.stream import Stream, open_batches
 from pipeline.errors import UserError
 from support import CPU
 
 
 def batches(folder, *overrides, first_step=0, steps=4, workers=0):
-    stream = Stream(ShardSet(folder), load_config("quick", ["model.size=64", "train.steps=40", *overrides]), 32)
+    stream = Stream(ShardSet(Folder(folder)), load_config("quick", ["model.size=64", "train.steps=40", *overrides]), 32)
     with open_batches(stream, range(8), first_step, workers, CPU) as opened:
         return list(itertools.islice(opened, steps))
 
@@ -53,7 +54,7 @@ def test_an_image_is_decoded_once_for_its_four_mosaics(shards, monkeypatch):
 
 def test_multi_scale_keeps_the_shape_and_changes_on_schedule(shards):
     config = load_config("quick", ["model.size=[640,320]", "augment.multi_scale=[320,608]"])
-    sizes = [Stream(ShardSet(shards / "val"), config, 32).input_size(step) for step in range(1000)]
+    sizes = [Stream(ShardSet(Folder(shards / "val")), config, 32).input_size(step) for step in range(1000)]
     assert {width for width, _ in sizes} == set(range(320, 609, 32))
     assert all(height % 32 == 0 and abs(width - 2 * height) <= 32 for width, height in sizes)
     assert all(size == sizes[step - step % 10] for step, size in enumerate(sizes))
@@ -71,7 +72,7 @@ def test_an_altered_shard_is_named(shards, tmp_path, workers, position):
 
 
 def test_a_hold_out_shares_no_image_or_box_with_training(shards):
-    whole = ShardSet(shards / "train")
+    whole = ShardSet(Folder(shards / "train"))
     train, val = whole.hold_out(0.1)
     assert sorted(sample.labels.image_id for part in (train, val) for sample in part) == list(range(1, 132))
     assert len(val) == 13 and len(train.box_sizes()) == sum(len(sample.labels.annotations) for sample in train)

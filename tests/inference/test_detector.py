@@ -12,6 +12,7 @@ from torchvision.ops import batched_nms, box_iou
 from opencv_darknet import opencv_predictor
 from pipeline import Detector
 from pipeline.data.shard_reader import ShardSet
+from pipeline.data.storage import Folder
 from pipeline.evaluation.evaluator import detect_all
 from pipeline.evaluation.scoring import score_detections
 from pipeline.inference.postprocess import select_detections
@@ -90,7 +91,7 @@ def test_torch_onnx_runtime_and_opencv_give_the_same_ap(model, detector, shards,
 
     engines = [detector.predict, in_onnx, opencv_predictor(tmp_path / "last.cfg", tmp_path / "last.weights")]
     detectors = [dataclasses.replace(detector, predict=engine, conf=0.001, batch_size=4) for engine in engines]
-    figures = [score_detections(*detect_all(each, ShardSet(shards / "val")))["AP"] for each in detectors]
+    figures = [score_detections(*detect_all(each, ShardSet(Folder(shards / "val"))))["AP"] for each in detectors]
     assert figures[0] > 0.2 and figures == pytest.approx([figures[0]] * 3, abs=0.003)
 
 

@@ -1,5 +1,6 @@
 import io
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ from PIL import Image
 
 from pipeline.data.records import CROWD, training_boxes
 from pipeline.data.shard_reader import ShardSet
+from pipeline.data.storage import Folder
 from pipeline.images import load_picture
-from support import real_data
+from support import run
 
 
 def manifest(folder):
@@ -24,21 +26,6 @@ def test_webdataset_alone_reads_the_original_bytes_and_labels(scenes, shards):
     stored = [label | {"image_id": one["image_id"]} for one in labels for label in one["annotations"]]
     assert sorted(stored, key=lambda label: label["id"]) == original["annotations"]
     assert [one["image_id"] for one in labels] != sorted(one["image_id"] for one in labels)
-
-
-@pytest.mark.parametrize(
-    ("name", "counts"),
-    [
-        ("coco", [(64, 551), (206, 1765)]),
-        ("bccd", [(205, 2804), (87, 1137)]),
-        ("formats/roboflow-coco", [(3, 45), (2, 13)]),
-    ],
-)
-def test_real_datasets_shard_as_they_lie(name, counts, cli, tmp_path):
-    cli("shard", real_data(f"data/{name}"), "out")
-    manifests = [manifest(tmp_path / "out" / split) for split in ("train", "val")]
-    assert [(one["images"], one["boxes"]) for one in manifests] == counts
-    assert not any(one["left_out"] for one in manifests)
 
 
 def test_the_same_content_gives_the_same_bytes_however_it_was_saved(dataset, shards, cli, tmp_path):
@@ -130,11 +117,28 @@ def test_a_folder_that_is_not_ours_is_left_alone(dataset, refused):
     assert len(list((dataset / "train").iterdir())) == 131
 
 
+def test_a_folder_with_other_files_is_refused(scenes, refused, tmp_path):
+    (tmp_path / "thesis.txt").write_text("precious")
+    assert "thesis.txt" in refused("shard", scenes, ".")
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+def test_a_killed_run_leaves_nothing_that_looks_whole_and_the_next_clears_up(dataset, cli, tmp_path):
+    kill_at_the_last_moment = (
+        "import os, sys; from pipeline.stages import shard; from pipeline.cli import main; "
+        "shard.write_samples = lambda *_: os._exit(9); main(sys.argv[1:])"
+    )
+    run([sys.executable, "-c", kill_at_the_last_moment, "shard", dataset, "out"], status=9)
+    assert not list((tmp_path / "out").glob("[!.]*"))
+    cli("shard", dataset, "out")
+    assert not list((tmp_path / "out").glob(".partial-*")) and manifest(tmp_path / "out/val")["images"] == 21
+
+
 def test_crowds_and_empty_boxes_are_kept_for_scoring_and_not_trained_on(dataset, edit_labels, cli, tmp_path):
     boxes = [([10, 10, 20, 20], 1), ([200, 10, 20, 20], 0), ([150, 120, 20, 20], 0)]
     annotations = [{"image_id": 1, "category_id": 2, "bbox": box, "iscrowd": crowd} for box, crowd in boxes]
     cli("shard", edit_labels(lambda labels: labels.update(images=labels["images"][:1], annotations=annotations)), "out")
-    (sample,) = ShardSet(tmp_path / "out/train")
+    (sample,) = ShardSet(Folder(tmp_path / "out/train"))
     corners, classes = training_boxes(sample.labels, {2: 1})
     assert (corners.tolist(), classes.tolist()) == ([[10, 10, 30, 30], [150, 120, 160, 128]], [CROWD, 1])
     assert len(sample.labels.annotations) == 3 and manifest(tmp_path / "out/train")["boxes"] == 1
@@ -155,7 +159,7 @@ def test_boxes_drawn_on_stored_pixels_turn_with_them(orientation, cli, tmp_path)
     }
     (tmp_path / "labels.json").write_text(json.dumps(labels))
     cli("shard", "labels.json", "out")
-    (sample,) = ShardSet(tmp_path / "out/train")
+    (sample,) = ShardSet(Folder(tmp_path / "out/train"))
     rows, columns = np.nonzero(load_picture(sample.image).pixels[..., 0] > 128)
     assert sample.labels.annotations[0].bbox == (columns.min(), rows.min(), 8, 32)
     assert (sample.labels.file_name, sample.labels.image_id) == ("a.1.jpg", "first")

@@ -8,20 +8,13 @@ from pathlib import Path
 import msgspec
 
 from pipeline.data.records import Annotation, ImageId, ImageLabels, LabelSet, Split
+from pipeline.data.sources import layout
+from pipeline.data.sources.layout import SPLIT_WORDS, AnyCase
 from pipeline.errors import UserError
 from pipeline.files import read_json
 
-_SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
 # The official archive has these beside its boxes.
-_OTHER_TASKS = ("captions", "person_keypoints", "image_info", "stuff", "panoptic", ".")
+_OTHER_TASKS = ("captions", "person_keypoints", "image_info", "stuff", "panoptic")
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -51,16 +44,24 @@ class _File(msgspec.Struct):
     categories: list[_Category]
 
 
-def read_splits(source: Path, image_dir: Path | None = None) -> list[Split]:
-    """The splits of a dataset folder, or the one split of a label file."""
-    for path in (source, image_dir):
-        if path is not None and not path.exists():
-            raise UserError(f"{path}: no such file or folder. Check the path.")
-    label_files = _label_files(source) if source.is_dir() else {_split_name(source) or "train": source}
+def label_files(folder: Path) -> list[Path]:
+    places = [folder, *(path for path in layout.entries(folder) if path.name.lower() in ("annotations", *SPLIT_WORDS))]
+    found = (path for place in places for path in layout.files_under(place, [".json"], depth=0))
+    return [path for path in found if not path.name.lower().startswith(_OTHER_TASKS) and _is_labels(path)]
+
+
+def read_splits(paths: list[Path], image_dir: Path | None = None) -> list[Split]:
+    by_split: dict[str, Path] = {}
+    for path in paths:
+        name = layout.split_named_in(path.stem) or SPLIT_WORDS.get(path.absolute().parent.name.lower(), "train")
+        if by_split.setdefault(name, path) != path:
+            raise UserError(
+                f"Both {by_split[name]} and {path} could be the {name} split. Name the label file you mean."
+            )
     splits = []
-    for name, path in label_files.items():
-        labels = read_labels(path)
-        splits.append(Split(name, labels, _find_images(labels, name, image_dir)))
+    for name in [name for name in ("train", "val", "test") if name in by_split]:
+        labels = read_labels(by_split[name])
+        splits.append(Split(name, labels, _find_images(by_split[name], labels, name, image_dir)))
     return splits
 
 
@@ -94,8 +95,10 @@ def read_labels(path: Path) -> LabelSet:
             crowd = int(bool(label.iscrowd))
             image.annotations.append(Annotation(label.id, label.category_id, (x, y, width, height), area, crowd))
             continue
-        bad_labels.append(f"annotation {label.id if label.id is not None else f'number {position + 1}'}: {fault}")
-    return LabelSet(path, list(names.values()), list(names), list(images.values()), bad_labels)
+        bad_labels.append(
+            f"{path}, annotation {label.id if label.id is not None else f'number {position + 1}'}: {fault}"
+        )
+    return LabelSet(path, list(names.values()), list(names), list(images.values()), bad_labels=bad_labels)
 
 
 def _refuse_repeats(path: Path, kind: str, ids: list[str]) -> None:
@@ -104,53 +107,32 @@ def _refuse_repeats(path: Path, kind: str, ids: list[str]) -> None:
             raise UserError(f"{path}: {kind} id {repeated} is used {count} times. Give each {kind} its own id.")
 
 
-def _split_name(label_file: Path) -> str | None:
-    """From a word in the file's name, as in instances_val2017.json, or from its folder, as in valid/labels.json."""
-    words = [*reversed(re.findall("[a-z]+", label_file.stem.lower())), label_file.parent.name.lower()]
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+def _is_labels(path: Path) -> bool:
+    """By its name or its first keys, so that a damaged label file is reported and other JSON is passed over."""
+    with path.open("rb") as file:
+        has_coco_keys = re.search(rb'"(images|annotations|categories)"\s*:\s*\[', file.read(2**20))
+    return bool(has_coco_keys or re.search("instances|annotation|^(train|val|valid|test|labels)$", path.stem.lower()))
 
 
-def _label_files(folder: Path) -> dict[str, Path]:
-    places = [folder, *(path for path in folder.iterdir() if path.name.lower() in ("annotations", *_SPLIT_WORDS))]
-    found = sorted(
-        path
-        for place in places
-        for path in place.glob("*.[jJ][sS][oO][nN]")
-        if not path.name.lower().startswith(_OTHER_TASKS)
-    )
-    if not found:
-        raise UserError(
-            f"{folder} has no COCO label file. Put one such as annotations/instances_train.json there, "
-            "or name the label file itself."
-        )
-    named = [(name, path) for path in found if (name := _split_name(path))]
-    # Beside a training file, an unnamed one is some note; without one, it is the training set.
-    if not any(name == "train" for name, _ in named):
-        named += [("train", path) for path in found if not _split_name(path)]
-    label_files: dict[str, Path] = {}
-    for name, path in named:
-        if name in label_files:
-            raise UserError(f"Both {label_files[name]} and {path} could be the {name} split. Name the label file.")
-        label_files[name] = path
-    return label_files
-
-
-def _find_images(labels: LabelSet, split: str, given: Path | None) -> Path:
+def _find_images(label_file: Path, labels: LabelSet, split: str, given: Path | None) -> Path:
     """The usual place that holds most of a sample of the images."""
     if not labels.images:
-        raise UserError(f"{labels.path} lists no images. Export it again with its images.")
-    beside = labels.path.absolute().parent
+        raise UserError(f"{label_file} lists no images. Export it again with its images.")
+    beside, files = label_file.absolute().parent, AnyCase()
     roots = [given] if given else [beside, beside / "images", beside.parent, beside.parent / "images"]
-    words = [word for word, name in _SPLIT_WORDS.items() if name == split]
-    folders = [labels.path.stem.removeprefix("instances_"), *words, ""]
+    words = [word for word, name in SPLIT_WORDS.items() if name == split]
+    folders = [re.sub("(?i)^instances_", "", label_file.stem), *words, *(f"{word}2017" for word in words), ""]
     # Splits may share file names, so this split's own folder is tried before any general one.
-    candidates = [root / folder / inner for folder in folders for root in roots for inner in ("", "images")]
+    usual = (root / folder / inner for folder in folders for root in roots for inner in ("", "images", "data"))
     sample = labels.images[:: math.ceil(len(labels.images) / 50)]
-    hits = {place: sum((place / image.file_name).is_file() for image in sample) for place in candidates}
+    hits = {
+        place: sum(files.find(place / image.file_name) not in (None, place) for image in sample)
+        for place in filter(None, map(files.find, usual))
+    }
     best = max(hits, key=lambda place: hits[place])
     if not hits[best]:
         raise UserError(
-            f"The images of {labels.path}, such as '{sample[0].file_name}', are not in or near {roots[0]}. "
+            f"The images of {label_file}, such as '{sample[0].file_name}', are not in or near {roots[0]}. "
             "Name their folder: yolov3 shard LABELS OUT --images DIR."
         )
     return best

@@ -1,25 +1,23 @@
 """Boxes and their names, drawn at a size that suits the image."""
 
 import colorsys
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from pipeline.inference.detector import Detections
-
 _GOLDEN_TURN = 0.618034  # Steps of this round the colour wheel keep neighbouring classes apart.
 
 
-def draw_detections(pixels: np.ndarray, found: Detections) -> Image.Image:
+def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, class_ids: np.ndarray, captions: Sequence[str]) -> Image.Image:
     image = Image.fromarray(pixels)
     pen = ImageDraw.Draw(image)
     line, font = max(1, round(max(image.size) / 320)), ImageFont.load_default(max(11, round(max(image.size) / 45)))
-    # Worst first, and names after boxes, so that the best are on top and no line crosses a name.
-    rows = list(zip(found.boxes.tolist(), found.scores, found.class_ids, found.names, strict=True))[::-1]
-    for corners, _, class_id, _ in rows:
+    # Backwards, and captions after boxes, so that the first are on top and no line crosses a caption.
+    rows = list(zip(boxes.tolist(), class_ids, captions, strict=True))[::-1]
+    for corners, class_id, _ in rows:
         pen.rectangle(corners, outline=_colour(class_id), width=line)
-    for corners, score, class_id, name in rows:
-        text = f"{name} {score:.2f}"
+    for corners, class_id, text in rows:
         _, _, width, height = pen.textbbox((2 * line, line), text, font)
         left, top = max(0, min(corners[0], image.width - width)), max(0, corners[1] - height)
         pen.rectangle((left, top, left + width, top + height), fill=_colour(class_id))

@@ -1,0 +1,57 @@
+"""Training speed from HTTP and S3 servers on loopback, with and without 50 ms added to each request."""
+
+import contextlib
+import logging
+import os
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+from pipeline.config.load import load_config
+from pipeline.data.stream import Stream, open_batches
+from pipeline.runtime.distributed import World
+from pipeline.runtime.hardware import choose_device, keep_freed_memory
+from pipeline.stages.plan import plan_run
+from pipeline.stages.train import build_stepper
+from timing import YOLOV3, run, shards_of, spread
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from servers import FaultyProxy, FileServer, s3_environment, s3_server, serving
+
+STEPS, ROUNDS, DELAY_SECONDS = 25, 5, 0.05
+
+
+def compare(name: str, location: str, proxy: FaultyProxy) -> None:
+    plan, world = plan_run(load_config("quick", [f"data.source={location}"]), "quick", 1), World(choose_device("auto"))
+    stream = Stream(plan.train, plan.config, 32)
+    with contextlib.redirect_stdout(None):
+        stepper = build_stepper(plan, stream, world, 0)
+    size = plan.config.train.batch_size
+
+    def images_per_second(delay: float) -> float:
+        proxy.delay = delay
+        with open_batches(stream, range(size), 0, 0, world.device) as batches:
+            stepper(next(batches), 0)  # Filling the lanes is part of starting, not of the speed.
+            start = time.perf_counter()
+            for step in range(STEPS):
+                stepper(next(batches), step)["loss"].item()
+            return STEPS * size / (time.perf_counter() - start)
+
+    prompt, delayed = zip(
+        *[(images_per_second(0), images_per_second(DELAY_SECONDS)) for _ in range(ROUNDS)], strict=True
+    )
+    kept = spread([100 * slow / fast for slow, fast in zip(delayed, prompt, strict=True)], 0)
+    print(f"{name}: {spread(prompt, 1)} images/s, and {spread(delayed, 1)} delayed: {kept}% kept")
+
+
+dataset, scratch = map(Path, sys.argv[1:])
+keep_freed_memory()
+logging.getLogger("werkzeug").setLevel(logging.ERROR)
+with serving(FileServer(shards_of(dataset, scratch))) as url, serving(proxy := FaultyProxy(url)) as proxied:
+    compare("http", proxied, proxy)
+with s3_server() as url, serving(proxy := FaultyProxy(url)) as proxied:
+    urllib.request.urlopen(urllib.request.Request(f"{url}/bench", method="PUT")).close()
+    os.environ.update(s3_environment(proxied))
+    run(*YOLOV3, "shard", dataset, "s3://bench/shards")
+    compare("s3", "s3://bench/shards", proxy)

@@ -1,0 +1,107 @@
+"""Fetching a dataset's archives: resumed after any break, checked against known hashes, and unpacked safely."""
+
+import http.client
+import re
+import time
+import urllib.request
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from pipeline.errors import UserError
+from pipeline.files import file_sha256, published
+from pipeline.terminal import with_bar
+from pipeline.urls import without_secrets
+
+_BLOCK_BYTES = 2**20
+_TIMEOUT_SECONDS = 60
+_TRIES_WITHOUT_PROGRESS = 5
+
+
+@dataclass(frozen=True)
+class Archive:
+    path: str  # below the site
+    bytes: int
+    sha256: str
+    folder: str  # the one that it unpacks to
+    wanted: str = ".*"  # the members that we need
+
+
+COCO_SITE = "http://images.cocodataset.org"  # It has no certificate under this name, so the hashes are what we trust.
+COCO_2017 = (
+    Archive(
+        "annotations/annotations_trainval2017.zip",
+        252_907_541,
+        "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae470268",
+        "annotations",
+        wanted="annotations/instances_.*",
+    ),
+    Archive(
+        "zips/val2017.zip", 815_585_330, "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05", "val2017"
+    ),
+    Archive(
+        "zips/train2017.zip",
+        19_336_861_798,
+        "69a8bb58ea5f8f99d24875f21416de2e9ded3178e903f1f7603e283b9e06d929",
+        "train2017",
+    ),
+)
+
+
+def fetch(archive: Archive, site: str, dataset: Path) -> None:
+    """Make `dataset/<archive.folder>`, unless it is there. It appears only when it is whole."""
+    if (dataset / archive.folder).is_dir():
+        return
+    url, download = f"{site.rstrip('/')}/{archive.path}", dataset / f"{PurePosixPath(archive.path).name}.part"
+    dataset.mkdir(parents=True, exist_ok=True)
+    print(f"Fetching {without_secrets(url)} ({archive.bytes / 1e9:.1f} GB)")
+    _download(url, download, archive.bytes)
+    if file_sha256(download) != archive.sha256:
+        download.unlink()
+        raise UserError(
+            f"{without_secrets(url)} arrived with the wrong SHA-256, and was deleted. Try again, or use a mirror."
+        )
+    _unpack(download, archive, dataset)
+    download.unlink()
+
+
+def _download(url: str, path: Path, size: int) -> None:
+    path.touch()
+    most, failures, cause = path.stat().st_size, 0, "the file ends early"
+    while path.stat().st_size < size:
+        if failures == _TRIES_WITHOUT_PROGRESS:
+            raise UserError(
+                without_secrets(f"{url} could not be fetched: {cause}. Check the network. The same command goes on ")
+                + f"from byte {path.stat().st_size:,}."
+            )
+        time.sleep(failures**2 / 4)
+        try:
+            _append_rest(url, path, size)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            cause = str(error)
+        failures = 0 if path.stat().st_size > most else failures + 1
+        most = max(most, path.stat().st_size)
+
+
+def _append_rest(url: str, path: Path, size: int) -> None:
+    request = urllib.request.Request(url, headers={"Range": f"bytes={path.stat().st_size}-"})
+    with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+        resumed = response.status == http.HTTPStatus.PARTIAL_CONTENT
+        with path.open("ab" if resumed else "wb") as file:
+            starts = range(file.tell(), size, _BLOCK_BYTES)
+            for _ in with_bar(starts, path.stem, len(starts)):
+                if not file.write(response.read(_BLOCK_BYTES)):
+                    break
+
+
+def _unpack(path: Path, archive: Archive, dataset: Path) -> None:
+    with zipfile.ZipFile(path) as packed, published(dataset / archive.folder) as draft:
+        for name in packed.namelist():
+            parts = PurePosixPath(name.replace("\\", "/")).parts
+            if parts[:1] != (archive.folder,) or ".." in parts:
+                raise UserError(
+                    f"{path} would write '{name}' outside {archive.folder}/. It was not unpacked; delete it."
+                )
+        members = [name for name in packed.namelist() if re.fullmatch(archive.wanted, name)]
+        for name in with_bar(members, f"Unpacking {archive.folder}", len(members)):
+            packed.extract(name, draft.parent)

@@ -1,0 +1,120 @@
+"""A folder on disk, on a web server or in object storage, read in ranges."""
+
+import copy
+import errno
+import functools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import quote, urlsplit, urlunsplit
+
+from pipeline.config.schema import DataConfig
+from pipeline.errors import UserError
+from pipeline.urls import HIDDEN, is_url, without_secrets
+
+Result = TypeVar("Result")
+
+_PACKAGES = {"http": None, "https": None, "s3": "s3", "gs": "gcs"}  # the extra that each scheme needs
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 15
+
+
+class Folder:
+    """Its text form never shows a URL's secret."""
+
+    def __init__(self, location: str | Path, access: DataConfig | None = None) -> None:
+        self.location, self.access = str(location), access or DataConfig()
+        self.is_remote = is_url(self.location)
+        self.scheme = urlsplit(self.location).scheme if self.is_remote else ""
+        if self.is_remote and self.scheme not in _PACKAGES:
+            raise UserError(f"{self}: {self.scheme}:// is not supported. Use a path, http(s)://, s3:// or gs://.")
+        if self.is_remote and HIDDEN in self.location:
+            raise UserError(
+                f"{self}: the secret part of this URL was not saved. Give the whole URL again: "
+                "to eval as --data URL, or to train as data.train=URL and data.val=URL."
+            )
+
+    def __str__(self) -> str:
+        return without_secrets(self.location)
+
+    def __truediv__(self, name: str) -> Self:
+        child = copy.copy(self)
+        if self.is_remote:
+            parts = urlsplit(self.location)  # A signature in the query covers every file in the folder.
+            child.location = urlunsplit(parts._replace(path=f"{parts.path.rstrip('/')}/{name}"))
+        else:
+            child.location = str(Path(self.location, name))
+        return child
+
+    def read(self, name: str, span: range | None = None) -> bytes:
+        """A file or a span of its bytes, which is short if the file is. Raises FileNotFoundError."""
+        file = self / name
+        if not self.is_remote:
+            with Path(file.location).open("rb") as opened:
+                opened.seek(span.start if span else 0)
+                return opened.read(len(span) if span else -1)
+        limits = {"start": span.start, "end": span.stop} if span else {}
+        content = file._call(lambda system, url: system.cat_file(url, timeout=self.access.timeout_seconds, **limits))
+        # A server that knows nothing of ranges sends the whole file.
+        return content[span.start : span.stop] if span and len(content) > len(span) else content
+
+    def has(self, name: str) -> bool:
+        try:
+            self.read(name, range(1))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def names(self) -> set[str]:
+        """What the folder holds. A web server does not say."""
+        if not self.is_remote:
+            return {path.name for path in Path(self.location).iterdir()} if Path(self.location).exists() else set()
+        try:
+            listed = self._call(lambda system, url: system.ls(url, detail=False, timeout=self.access.timeout_seconds))
+        except FileNotFoundError:
+            return set()
+        return {path.rpartition("/")[2] for path in listed} - {""}
+
+    def upload(self, source: Path) -> None:
+        try:
+            (self / source.name)._call(lambda system, url: system.put_file(str(source), url))
+        except FileNotFoundError:
+            raise UserError(f"{self}: there is no such bucket. Create it first.") from None
+
+    def remove(self, name: str) -> None:
+        (self / name)._call(lambda system, url: system.rm_file(url, timeout=self.access.timeout_seconds))
+
+    def _call(self, request: Callable[[Any, str], Result]) -> Result:
+        """Make a request, and make it again after a cut, a stall or a server's error."""
+        system = _file_system(self.scheme, os.getpid())
+        # Only what cannot stand in a URL is escaped: escaping a signature anew would void it.
+        url = quote(self.location, safe="%/:=&?~+!$,;'@()*[]") if self.scheme.startswith("http") else self.location
+        for attempt in range(self.access.retries + 1):
+            time.sleep(attempt and min(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1), _LONGEST_PAUSE_SECONDS))
+            try:
+                return request(system, url)
+            except FileNotFoundError:
+                raise FileNotFoundError(errno.ENOENT, "No such file", str(self)) from None
+            except Exception as error:  # Each storage client has its own kinds.
+                cause = without_secrets(str(error)) or type(error).__name__
+                if isinstance(error, PermissionError) or getattr(error, "status", None) in (400, 401, 403):
+                    raise UserError(f"{self} was refused: {cause}. Check the credentials or the signature.") from None
+        raise UserError(
+            f"{self} could not be reached in {attempt + 1} tries: {cause}. "
+            "Check the address and the network, or raise data.retries and data.timeout_seconds."
+        )
+
+
+@functools.cache
+def _file_system(scheme: str, _process: int) -> Any:
+    """One for each process, since a client's connections do not survive a fork."""
+    import fsspec
+
+    options = {"encoded": True, "client_kwargs": {"trust_env": True}} if scheme.startswith("http") else {}
+    try:
+        return fsspec.filesystem(scheme, skip_instance_cache=True, use_listings_cache=False, **options)
+    except ImportError:
+        raise UserError(
+            f"{scheme}:// needs a client. In the project's folder: pip install '.[{_PACKAGES[scheme]}]'"
+        ) from None
