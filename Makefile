@@ -6,24 +6,31 @@ INSTALLED := $(VENV)/.installed
 # Only the command line sets these: a shell may have its own DATA or RUN.
 NODES :=
 GPUS :=
+HOSTS :=
 DATA :=
 RECIPE :=
 RUN :=
 ARGS :=
+SBATCH_ARGS ?=
 
 # A value as one shell word, whatever it holds. A leading ~/ still means home.
 word_of = '$(subst ','\'',$(if $(filter ~/%,$(firstword $(value $(1)))),$(subst ~/,$(HOME)/,$(value $(1))),$(value $(1))))'
 
-.PHONY: help setup train eval data test lint bench
+REQUEST = --nodes=$(call word_of,NODES) --gpus=$(call word_of,GPUS) --data=$(call word_of,DATA) \
+	--recipe=$(call word_of,RECIPE) --run=$(call word_of,RUN) $(value ARGS)
+
+.PHONY: help setup train submit eval data test lint bench drill
 
 help: ## list these targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 8
 
 setup: $(INSTALLED) ## create .venv and install the project; the other targets do this when needed
 
-train: $(INSTALLED) ## shard, train and evaluate: [NODES=2] [GPUS=n] [DATA=dir] [RECIPE=name] [RUN=dir] [ARGS="k=v ..."]
-	@exec $(BIN)/python launch/train.py --nodes=$(call word_of,NODES) --gpus=$(call word_of,GPUS) \
-		--data=$(call word_of,DATA) --recipe=$(call word_of,RECIPE) --run=$(call word_of,RUN) $(value ARGS)
+train: $(INSTALLED) ## shard, train and evaluate: [NODES=2] [GPUS=n] [HOSTS=a,b] [DATA=dir] [RECIPE=name] [RUN=dir] [ARGS="k=v ..."]
+	@exec $(BIN)/python launch/train.py --hosts=$(call word_of,HOSTS) $(REQUEST)
+
+submit: $(INSTALLED) ## the same as SLURM jobs: [SBATCH_ARGS="--partition=p --account=a --time=t"]
+	@exec $(BIN)/python launch/submit.py --sbatch-args=$(call word_of,SBATCH_ARGS) $(REQUEST)
 
 eval: $(INSTALLED) ## score a run's new models: RUN=dir
 	$(if $(value RUN),,$(error Name the run: make eval RUN=runs/NAME))
@@ -43,6 +50,9 @@ lint: $(INSTALLED) ## check style, types and the layering of imports
 
 bench: $(INSTALLED) ## run the benchmarks: DATA=coco-style-dataset [ARGS="names"]
 	$(BIN)/python benchmarks/run.py --data=$(call word_of,DATA) $(value ARGS)
+
+drill: $(INSTALLED) ## kill training at random moments, and check that it ends as if unbroken: [ARGS="--kills 26 --seed 0"]
+	$(BIN)/python benchmarks/fault_drill.py $(value ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

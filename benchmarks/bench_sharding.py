@@ -36,7 +36,7 @@ def repeat_photos(dataset: Path, folder: Path) -> None:
 
 
 def generate(folder: Path, share: float) -> None:
-    """Plain images, so that the labels and the count are what is measured. Polygons make the file as large as COCO's."""
+    """Plain images, so that the labels and the count are what is measured. Polygons make the JSON as big as COCO's."""
     rng, count = np.random.default_rng(0), round(COCO_IMAGES * share)
     folder.mkdir()
     Image.new("RGB", (640, 480), "grey").save(plain := io.BytesIO(), "JPEG")
@@ -78,9 +78,8 @@ def main(dataset: Path, scratch: Path) -> None:
             json.loads((scratch / f"{name}-shards/train/manifest.json").read_text()),
         )
         size = (scratch / name / "instances_train.json").stat().st_size / 1e6
-        print(
-            f"{manifest['images']:,} images, {manifest['boxes']:,} boxes, {size:.0f} MB of JSON: {taken:.1f} s, {peak:.0f} MB"
-        )
+        counts = f"{manifest['images']:,} images, {manifest['boxes']:,} boxes"
+        print(f"{counts}, {size:.0f} MB of JSON: {taken:.1f} s, {peak:.0f} MB")
 
     peak_megabytes(*YOLOV3, "shard", dataset, scratch / "given-shards")
     for name in ("given", "whole"):

@@ -38,10 +38,9 @@ def step_function(side: str, shards: Path) -> Callable[[], object]:
     grids = network.grids(plan.card.size, world.device)
 
     def plain_step() -> float:
-        wanted = [stepper.loss.assign(batch.targets, grid) for grid in grids]
-        counts = GlobalCounts(BATCH, torch.stack([head.positive.sum() for head in wanted]))
+        counts = GlobalCounts(BATCH, stepper.loss.count(batch.targets, grids))
         logits = network(batch.images.permute(0, 3, 1, 2).contiguous() / 255)
-        loss = stepper.loss(logits, wanted, batch.targets, grids, counts)["loss"]
+        loss = stepper.loss(logits, batch.targets, grids, counts)["loss"]
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

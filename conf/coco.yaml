@@ -3,8 +3,12 @@ model:
   name: yolov3
   size: 640
 augment:
+  mixup: 0.5
   mosaic_until: 0.95
   scale: 0.5
+  multi_scale: [448, 832]
+loss:
+  assignment: dynamic
 optimizer:
   name: nesterov
   lr: 0.01

@@ -1,55 +1,81 @@
-"""What `make train` runs: shard the data, train on torchrun nodes on this machine, then evaluate."""
+"""What `make train` runs: shard the data, train on torchrun nodes, then evaluate."""
 
 import argparse
 import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
-from local_nodes import run_nodes, share_machine
-from pipeline.config.load import load_config
-from pipeline.errors import INTERRUPTED, UserError, exit_status
+import places
+from node import NodeCount
+from pipeline.errors import INTERRUPTED, exit_status
 from pipeline.parallel import usable_cores
 from pipeline.stages.plan import Plan, plan_run
+from pipeline.tracking.wandb_sink import sweep_trial
+from request import Request, evaluation_arguments, request_parser
+from supervisor import Job
+
+_EVALUATE = [sys.executable, "-m", "pipeline", "eval"]
 
 
 def launch(arguments: argparse.Namespace) -> int:
-    recipe = arguments.recipe or ("quick" if arguments.data else "demo")
-    named = {"data.source": arguments.data, "run.dir": arguments.run}
-    overrides = [f"{key}={value}" for key, value in named.items() if value] + arguments.overrides
-    config = load_config(recipe, overrides)
-    nodes = _count("NODES", arguments.nodes or "1", least=1)
-    gpus_per_node = _count("GPUS", arguments.gpus, least=0) if arguments.gpus else None
-    visible_gpus = [] if config.train.device == "cpu" else _visible_gpus()
-    layout = share_machine(nodes, gpus_per_node, visible_gpus, usable_cores())
+    request, evaluator = Request.read(arguments), None
+    if arguments.hosts:
+        nodes, count = places.chosen(places.ssh_places(arguments.hosts, request.gpus), request.nodes)
+    elif "SLURM_JOB_NODELIST" in os.environ:
+        nodes, count = places.chosen(places.slurm_places(request.gpus), request.nodes)
+    else:
+        wanted, gpus = request.nodes or NodeCount(1, 1), [] if request.gpus == 0 else places.local_gpus()
+        layout = places.share_machine(wanted.most, request.gpus, gpus, usable_cores())
+        nodes, evaluator = layout.places(), layout.evaluator
+        count = NodeCount(min(wanted.least, len(nodes)), len(nodes))
 
     # Mistakes are caught here, once, before any node starts.
-    plan = plan_run(config, recipe, layout.ranks)
-    data, run_dir = plan.config.data, plan.run.path
-    overrides += [f"data.train={data.train}", f"data.val={data.val}", f"run.dir={run_dir}"]
-    if not run_nodes(layout, ["train", recipe, *overrides], run_dir / "logs"):
+    plan = plan_run(request.config, request.recipe, ranks=sum(max(1, node.gpus or 1) for node in nodes))
+    settings = [request.recipe, *request.settled_overrides(plan)]
+    # In a sweep, evaluation writes to the trainer's W&B run, so it must come after.
+    with _evaluating_beside(plan, None if sweep_trial() else evaluator):
+        finished = Job(nodes, count, settings, plan.run.path / "logs", plan.config.run.restarts).run()
+    if arguments.batch_job:
+        return 0 if finished else _requeue()
+    if not finished:
         return INTERRUPTED
-    device = "auto" if layout.gpus[0] else "cpu"
-    options = [f"--device={device}", f"--data={data.val or data.train}"]  # config.yaml has no URL's secret.
-    status = subprocess.call([sys.executable, "-m", "pipeline", "eval", *options, "--", str(run_dir)])
+    status = subprocess.call(
+        [*_EVALUATE, f"--device={'cpu' if request.gpus == 0 else 'auto'}", *evaluation_arguments(plan)]
+    )
     if status == 0:
-        _suggest(plan, is_demo=recipe == "demo")
+        _suggest(plan, is_demo=request.recipe == "demo")
     return status
 
 
-def _count(name: str, text: str, least: int) -> int:
-    if not text.isdecimal() or int(text) < least:
-        raise UserError(f"{name} cannot be '{text}'. Give a whole number, at least {least}.")
-    return int(text)
+@contextmanager
+def _evaluating_beside(plan: Plan, variables: dict[str, str] | None) -> Iterator[None]:
+    """The trainer shows its results. Whatever it has not finished is left to the last evaluation."""
+    if variables is None:
+        yield
+        return
+    (log_dir := plan.run.path / "logs").mkdir(parents=True, exist_ok=True)
+    command = [*_EVALUATE, "--watch", *evaluation_arguments(plan)]
+    with (
+        (log_dir / "evaluator.log").open("a") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables) as watcher,
+    ):
+        try:
+            yield
+        finally:
+            watcher.terminate()
 
 
-def _visible_gpus() -> list[str]:
-    count = torch.cuda.device_count()
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+def _requeue() -> int:
+    """A job that was cancelled, or that SLURM is requeuing itself, is no longer running."""
+    job = os.environ["SLURM_JOB_ID"]
+    if places.output_of("squeue", "--noheader", f"--jobs={job}", "--format=%T").strip() == "RUNNING":
+        print(f"Requeuing job {job}.")
+        places.output_of("scontrol", "requeue", job)
+    return INTERRUPTED
 
 
 def _suggest(plan: Plan, is_demo: bool) -> None:
@@ -61,17 +87,10 @@ def _suggest(plan: Plan, is_demo: bool) -> None:
     print(f"  {command} export {shlex.quote(str(model))} model.onnx --format onnx")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", help="torchrun agents to start (default 1)")
-    parser.add_argument("--gpus", help="GPUs for each node; by default an even share of those visible")
-    parser.add_argument("--data", help="a dataset's folder or label file, or a folder of shards")
-    parser.add_argument("--recipe", help="by default quick with --data, and demo without")
-    parser.add_argument("--run", help="the run folder")
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # Our lines come before the nodes'.
-    return exit_status(lambda: launch(parser.parse_args()))
-
-
 if __name__ == "__main__":
-    raise SystemExit(main())
+    parser = request_parser(__doc__)
+    parser.add_argument("--hosts", help="a,b,...: run the nodes there over ssh")
+    parser.add_argument(
+        "--batch-job", action="store_true", help="requeue when signalled, and leave evaluation to its job"
+    )
+    raise SystemExit(exit_status(lambda: launch(parser.parse_args())))

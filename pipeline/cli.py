@@ -65,8 +65,22 @@ def _parser() -> argparse.ArgumentParser:
     option("target", type=Path, metavar="RUN|MODEL", help="a run folder, or a model file with --data and --out")
     option("--data", metavar="SHARDS", help="the shards to score on; for a run, where its own are now")
     option("--out", type=Path, metavar="DIR", help="gets metrics.json and detections.json")
+    option("--watch", action="store_true", help="follow a live run until it has ended")
+    option("--patience", type=float, default=60, metavar="S", help="seconds that --watch waits for a trainer (60)")
+    option("--min-ap", type=float, metavar="AP", help="exit with status 3 if the best AP is below this fraction")
     option("--scorer", choices=get_args(Scorer), help="default hotcoco")
     detector_options(option, conf=0.001)
+
+    option = command("status", _status, "show runs side by side, with the settings in which they differ")
+    option("runs", type=Path, nargs="+", metavar="RUN")
+
+    option = command("dashboard", _dashboard, "create the dashboard in a W&B project")
+    option("--project", help="by default WANDB_PROJECT, or yolov3")
+    option("--entity", help="a W&B user or team; by default your own")
+
+    option = command("sync", _sync, "send a run folder's offline runs to W&B")
+    option("run", type=Path, metavar="RUN")
+    option("--dry-run", action="store_true", help="list what would be sent")
 
     option = command("score", _score, "score a COCO results file from any detector")
     option("labels", type=Path, metavar="GT.json")
@@ -140,19 +154,47 @@ def _train(arguments: Arguments) -> int:
 
 
 def _evaluate(arguments: Arguments) -> int:
-    from pipeline.stages.evaluate import evaluate_file, evaluate_run
+    from pipeline.stages import evaluate
     from pipeline.store.run_folder import RunFolder
 
-    target, data, out = arguments.target, arguments.data, arguments.out
+    target, data, out, min_ap = arguments.target, arguments.data, arguments.out, arguments.min_ap
+    run = RunFolder(target)
+    if min_ap is not None and not 0 <= min_ap <= 1:
+        raise UserError(f"--min-ap cannot be {min_ap}. Give a fraction from 0 to 1.")
+    if arguments.watch:
+        evaluate.wait_for_run(run, arguments.patience)
     if not target.exists():
         raise UserError(f"{target}: no such run folder or model file. Check the path.")
-    if target.is_dir() and not out:
-        settings = _eval_settings(arguments, RunFolder(target).read_config()[0].eval)
-        return evaluate_run(RunFolder(target), settings, data, arguments.device)
-    if target.is_dir() or not (data and out):
-        raise UserError(f"{target}: give a run folder, or a model file with both --data SHARDS and --out DIR.")
-    evaluate_file(target, data, out, _eval_settings(arguments, EvalConfig()), arguments.device)
-    return 0
+
+    def score(detect: evaluate.Detect) -> int:
+        if target.is_dir() and not out:
+            settings = _eval_settings(arguments, run.read_config()[0].eval)
+            evaluator = evaluate.RunEvaluator(run, evaluate.validation_shards(run, data), settings, detect)
+            return evaluator.evaluate(arguments.watch, arguments.patience, min_ap)
+        if target.is_dir() or arguments.watch or not (data and out):
+            raise UserError(f"{target}: give a run folder, or a model file with both --data SHARDS and --out DIR.")
+        return evaluate.evaluate_file(target, data, out, _eval_settings(arguments, EvalConfig()), min_ap, detect)
+
+    return evaluate.with_detector(arguments.device, score)
+
+
+def _status(arguments: Arguments) -> int:
+    from pipeline.stages.status import status
+
+    return status(arguments.runs)
+
+
+def _dashboard(arguments: Arguments) -> None:
+    from pipeline.stages.account import create_dashboard
+
+    create_dashboard(arguments.entity, arguments.project)
+
+
+def _sync(arguments: Arguments) -> int:
+    from pipeline.stages.account import sync
+    from pipeline.store.run_folder import RunFolder
+
+    return sync(RunFolder(arguments.run), arguments.dry_run)
 
 
 def _score(arguments: Arguments) -> None:

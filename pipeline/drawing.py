@@ -25,6 +25,15 @@ def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, class_ids: np.ndarray, cap
     return image
 
 
+def contact_sheet(tiles: Sequence[Image.Image], across: int, gap: int = 4) -> Image.Image:
+    """Pictures of one size in rows."""
+    width, height = tiles[0].width + gap, tiles[0].height + gap
+    sheet = Image.new("RGB", (width * min(across, len(tiles)) - gap, height * -(-len(tiles) // across) - gap), "white")
+    for position, tile in enumerate(tiles):
+        sheet.paste(tile, (position % across * width, position // across * height))
+    return sheet
+
+
 def _colour(class_id: int) -> tuple[int, ...]:
     """Pale enough for black text."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(class_id * _GOLDEN_TURN % 1, 0.6, 1))

@@ -1,6 +1,7 @@
 """Locks between processes. The system releases one when its holder dies, so none is ever stale."""
 
 import fcntl
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,3 +18,15 @@ def locked(path: Path, wait: bool) -> Iterator[bool]:
         except (BlockingIOError, PermissionError):
             held = False
         yield held
+
+
+def is_locked(path: Path) -> bool:
+    """Whether another process holds the lock. Asking does not take it, so it never turns a real taker away."""
+    try:
+        with path.open() as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except FileNotFoundError:
+        return False
+    except (BlockingIOError, PermissionError):
+        return True
+    return False

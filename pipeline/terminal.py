@@ -11,7 +11,7 @@ from rich.progress import track
 from rich.table import Table
 
 Item = TypeVar("Item")
-_TABLE_WIDTH = 200
+_TABLE_WIDTH = 2000  # Cells stay whole, so that a name can be searched for and copied.
 
 
 def console() -> Console:

@@ -5,6 +5,7 @@ import shutil
 # Before torch loads. Tests run side by side, and must not use anyone's W&B account.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_MODE"] = "offline"
+os.environ.pop("SLURM_JOB_NODELIST", None)  # Inside an allocation, local nodes would become its nodes.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
 
 import hypothesis
@@ -100,3 +101,9 @@ def fastest(tmp_path_factory):
     files = [folder / "yolo-fastest-1.1.cfg", folder / "yolo-fastest-1.1.weights", path]
     assert main(["import", *map(str, files), "--names", str(folder / "coco.names")]) == 0
     return path
+
+
+@pytest.fixture
+def run_dir(trained_run, tmp_path):
+    """A copy of the trained run that a test may change."""
+    return shutil.copytree(trained_run, tmp_path / "run")

@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -25,6 +27,9 @@ ROOT = Path(__file__).parent.parent
 MICRO_CFG = ROOT / "tests" / "micro.cfg"
 CPU = torch.device("cpu")
 YOLOV3 = [sys.executable, "-m", "pipeline"]
+LAUNCH = [sys.executable, ROOT / "launch/train.py", "--recipe=quick"]
+# -o keeps make from installing: the tests' own environment serves.
+MAKE = ["make", "-C", ROOT, f"BIN={Path(sys.executable).parent}", "-o", ".venv/.installed"]
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -67,6 +72,16 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def result_of(run_dir, step):
+    return json.loads((run_dir / f"eval/step-{step}/metrics.json").read_text())
 
 
 def logged_steps(run_dir):

@@ -43,6 +43,8 @@ def _contradictions(config: Config) -> Iterator[str]:
         yield "model.anchors holds something other than pairs. Write [[width,height],[width,height],...]."
     if scales and (len(scales) != 2 or scales[0] > scales[1]):
         yield f"augment.multi_scale={scales} is not a range. Write [least,most], such as [320,608]."
+    if config.train.freeze_batch_norm and not model.weights:
+        yield "train.freeze_batch_norm=true would keep statistics that were never measured. Give model.weights."
     if config.train.freeze_backbone and not (model.downloads_backbone or model.weights):
         yield "train.freeze_backbone=true would keep random weights. Give model.weights or a pretrained backbone."
     if config.optimizer.name == "nesterov" and not config.optimizer.momentum:

@@ -66,6 +66,7 @@ class ModelConfig:
 @dataclass
 class AugmentConfig:
     mosaic: float = setting(1.0, "Chance that a sample is a mosaic of four images", 0, 1)
+    mixup: float = setting(0.0, "Chance that a mosaic is blended with a fifth image", 0, 1)
     mosaic_until: float = setting(0.85, "Share of the run after which there are no mosaics", 0, 1)
     scale: float = setting(0.3, "An image is scaled by 1 plus or minus up to this", 0, 0.9)
     shift: float = setting(0.1, "A lone image moves by up to this share of the input", 0, 0.45)
@@ -87,12 +88,17 @@ class LossConfig:
     negatives: float = setting(1.0, "Weight of negatives within the objectness term", 0)
     classes: float = setting(1.0, "Weight of the class term", 0)
     ignore_iou: float = setting(0.5, "`classic` and `paper`: a slot that overlaps a box by more is no negative", 0, 1)
+    assignment: Literal["nearby", "dynamic"] = setting(
+        "nearby", "`default`: all slots near a box's centre are positives, or the few that predict it best (SimOTA)"
+    )
     anchor_ratio: float = setting(4.0, "`default`: an anchor takes boxes whose sides are within this factor", 1)
 
 
 @dataclass
 class OptimizerConfig:
-    name: Literal["sgd", "nesterov", "adam", "adamw", "amsgrad", "rmsprop"] = setting("adamw", "The update rule")
+    name: Literal["sgd", "nesterov", "adam", "adamw", "amsgrad", "rmsprop", "muon"] = setting(
+        "adamw", "The update rule"
+    )
     lr: float = setting(0.002, "Peak learning rate", 0)
     backbone_lr: float | None = setting(None, "Peak rate of the backbone; by default `optimizer.lr`", 0)
     momentum: float = setting(0.9, "Momentum, or the first beta of the Adam family", 0, 0.9999)
@@ -121,26 +127,36 @@ class TrainConfig:
         None, "Most images in one forward pass of a rank; gradients accumulate", 1, free=True
     )
     freeze_backbone: bool = setting(False, "Keep the backbone's weights and BatchNorm statistics as loaded")
+    freeze_batch_norm: bool = setting(False, "Keep all BatchNorm statistics as loaded, as small batches may need")
+    sync_batch_norm: bool = setting(False, "CUDA: take BatchNorm statistics over all ranks")
     average_decay: float = setting(0.9998, "Decay of the published weight average; 0 for the last weights", 0, 1)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "By default CUDA when there is a GPU", free=True)
     precision: Precision = setting("auto", "By default the fastest that the hardware has", free=True)
+    compile: bool | None = setting(
+        None, "Compile the network and the loss; by default on CUDA, for 5,000 steps or more", free=True
+    )
 
 
 @dataclass
 class RunConfig:
     dir: str = setting("", "The run folder; by default `runs/<dataset>-<recipe>-<hash of the settings>`", free=True)
     seed: int = setting(0, "Decides the first weights, the sample order and the augmentation", 0, 2**32 - 1)
+    restarts: int = setting(5, "Most restarts after a worker or a node has died", 0, free=True)
+    timeout_seconds: int = setting(900, "Longest wait for one step, or for the nodes to meet", 1, 10**6, free=True)
 
 
 @dataclass
 class CheckpointConfig:
     every_steps: int = setting(500, "Steps between checkpoints; the last step always has one", 1, free=True)
+    every_minutes: float = setting(15.0, "Longest time between checkpoints", 0.0001, free=True)
     keep: int = setting(2, "How many of the newest checkpoints stay", 1, free=True)
 
 
 @dataclass
 class EvalConfig:
-    every_steps: int = setting(0, "Steps between published models; 0 for the last step alone", 0, free=True)
+    every_steps: int | None = setting(
+        None, "Steps between published models, or 0 for the last alone; by default a fifth of the run", 0, free=True
+    )
     conf: float = setting(0.001, "Least score of a detection", 0, 1, free=True)
     iou: float = setting(0.45, "NMS drops a box that overlaps a better one of its class by more", 0, 1, free=True)
     max_detections: int = setting(100, "Detections kept and scored per image", 11, 10000, free=True)
@@ -159,6 +175,9 @@ class TrackingConfig:
     entity: str = setting("", "W&B user or team; by default your own", free=True)
     name: str = setting("", "W&B run name; by default the run folder's", free=True)
     tags: list[str] = setting([], "W&B tags", free=True)
+    upload_images: bool = setting(False, "Send the worst validation images to W&B, with their boxes", free=True)
+    upload_model: bool = setting(False, "Send the best model to W&B as an artifact", free=True)
+    tensorboard: bool = setting(False, "Also write the scalars to `RUN/tensorboard`", free=True)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Mosaic, scale and shift, flip and colour. Each pixel of a sample is resized once, straight into the batch."""
+"""Mosaic, mixup, scale and shift, flip and colour. Each pixel of a sample is resized once, straight into the batch."""
 
 import math
 from collections.abc import Sequence
@@ -33,10 +33,14 @@ class Augmenter:
     resize: Resize
 
     def draw(self, canvas: np.ndarray, sources: Sequence[LabelledPicture], rng: np.random.Generator) -> Labels:
-        """Fill `canvas` (height, width, 3) from one picture, or from four as a mosaic."""
+        """Fill `canvas` (height, width, 3) from one picture, or from four as a mosaic with a fifth blended in."""
         canvas.fill(PADDING)
-        mosaic = len(sources) == 4 and rng.random() < self.config.mosaic
-        corners, classes = self._mosaic(canvas, sources, rng) if mosaic else self._alone(canvas, sources[0], rng)
+        mosaic = len(sources) > 1 and rng.random() < self.config.mosaic
+        corners, classes = self._mosaic(canvas, sources[:4], rng) if mosaic else self._alone(canvas, sources[0], rng)
+        if mosaic and len(sources) == 5 and rng.random() < self.config.mixup:
+            layer = np.full_like(canvas, PADDING)
+            corners, classes = _joined([(corners, classes), self._alone(layer, sources[4], rng)])
+            cv2.addWeighted(canvas, 0.5, layer, 0.5, 0, dst=canvas)
         if rng.random() < self.config.flip:
             cv2.flip(canvas, 1, dst=canvas)
             corners = boxes.mirror(corners, canvas.shape[1])
@@ -64,7 +68,7 @@ class Augmenter:
                 top + round(rng.random() * (bottom - top - size[1])),
             )
             tiles.append(_place(source, canvas, origin, size, window))
-        return np.concatenate([tile[0] for tile in tiles]), np.concatenate([tile[1] for tile in tiles])
+        return _joined(tiles)
 
     def _scaled_size(self, source: LabelledPicture, canvas: Size, rng: np.random.Generator) -> Size:
         width, height = fitted_size(source.picture.size, canvas, self.resize)
@@ -78,6 +82,10 @@ class Augmenter:
         cos, sin = radius * math.cos(angle), radius * math.sin(angle)
         in_yiq = np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]]) * self.config.brightness**brightness
         return _FROM_YIQ @ in_yiq @ _TO_YIQ
+
+
+def _joined(parts: list[Labels]) -> Labels:
+    return np.concatenate([corners for corners, _ in parts]), np.concatenate([classes for _, classes in parts])
 
 
 def _place(source: LabelledPicture, canvas: np.ndarray, origin: Size, size: Size, window: Region) -> Labels:

@@ -46,5 +46,5 @@ def pad_targets(labels: Sequence[Labels], device: torch.device) -> Targets:
 
 
 def _padded_length(count: int) -> int:
-    """A power of two: few distinct shapes, and no box is ever cut off."""
-    return 1 << max(0, count - 1).bit_length()
+    """A power of two: few distinct shapes, and no box is ever cut off. The compiler would treat a length of 1 apart."""
+    return 1 << max(1, count - 1).bit_length()

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from pipeline.data.anchors import anchor_coverage, fit_anchors, sizes_in_input
 from pipeline.data.findings import Findings
 from pipeline.data.records import CROWD, training_boxes
 from pipeline.data.shard_reader import ShardSet
-from pipeline.drawing import draw_boxes
+from pipeline.drawing import contact_sheet, draw_boxes
 from pipeline.images import fit, load_picture
 from pipeline.terminal import table_text
 
@@ -90,16 +89,10 @@ def _warnings(splits: dict[str, ShardSet], findings: dict[str, Findings]) -> Ite
 
 def write_samples(shards: ShardSet, path: Path) -> None:
     """The first images with their boxes, as training reads them. Misread labels show at a glance."""
-    samples = shards.read(0, min(_TILES, len(shards)))
-    sheet = Image.new(
-        "RGB", (_TILE[0] * min(_TILES_ACROSS, len(samples)), _TILE[1] * -(-len(samples) // _TILES_ACROSS))
-    )
-    for position, sample in enumerate(samples):
+    tiles = []
+    for sample in shards.read(0, min(_TILES, len(shards))):
         corners, classes = training_boxes(sample.labels, shards.manifest.class_of_category)
         canvas, placement = fit(load_picture(sample.image, _TILE), _TILE, "letterbox")
         names = ["ignored" if index == CROWD else shards.manifest.classes[index] for index in classes]
-        row, column = divmod(position, _TILES_ACROSS)
-        sheet.paste(
-            draw_boxes(canvas, placement.to_canvas(corners), classes, names), (column * _TILE[0], row * _TILE[1])
-        )
-    sheet.save(path, quality=88)
+        tiles.append(draw_boxes(canvas, placement.to_canvas(corners), classes, names))
+    contact_sheet(tiles, _TILES_ACROSS).save(path, quality=88)

@@ -77,7 +77,7 @@ class ShardSet:
         if len(self) < 2:
             raise UserError(f"{self.folder} has one image, so none can be held out. Give data.val.")
         cut = len(self) - min(max(1, round(share * len(self))), len(self) - 1)
-        return self._part(self._span[:cut]), self._part(self._span[cut:])
+        return self.part(slice(cut)), self.part(slice(cut, None))
 
     def box_sizes(self) -> np.ndarray:
         """A sample of the boxes, as rows of image width, image height, box width and box height."""
@@ -98,9 +98,9 @@ class ShardSet:
             )
         return samples
 
-    def _part(self, span: range) -> Self:
+    def part(self, samples: slice) -> Self:
         part = copy.copy(self)
-        part._span = span
+        part._span = span = self._span[samples]
         part.fingerprint = fingerprint([self.manifest.fingerprint, span.start, span.stop])
         return part
 

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from urllib.parse import quote, urlsplit, urlunsplit
 
 from pipeline.config.schema import DataConfig
-from pipeline.errors import UserError
+from pipeline.errors import UserError, missing_extra
 from pipeline.urls import HIDDEN, is_url, without_secrets
 
 Result = TypeVar("Result")
@@ -115,6 +115,4 @@ def _file_system(scheme: str, _process: int) -> Any:
     try:
         return fsspec.filesystem(scheme, skip_instance_cache=True, use_listings_cache=False, **options)
     except ImportError:
-        raise UserError(
-            f"{scheme}:// needs a client. In the project's folder: pip install '.[{_PACKAGES[scheme]}]'"
-        ) from None
+        raise missing_extra(f"{scheme}://", str(_PACKAGES[scheme])) from None

@@ -26,6 +26,7 @@ from pipeline.images import Size, load_picture
 # A mosaic takes the images this far ahead in its lane, so each is decoded once and seen four times.
 # No two gaps are alike, so no two images meet twice.
 _MOSAIC_OFFSETS = (0, 1, 4, 6)
+_MIXUP_OFFSET = 3
 _READERS = 8
 
 _Part = tuple[torch.Tensor, list[Labels]]
@@ -66,14 +67,15 @@ class Stream:
         augment, seed = self.config.augment, self.config.run.seed
         augmenter = Augmenter(augment, self.config.model.resize)
         mosaic_steps = augment.mosaic_until * self.total_steps if augment.mosaic else 0
+        mosaic_offsets = (*_MOSAIC_OFFSETS, _MIXUP_OFFSET) if augment.mixup else _MOSAIC_OFFSETS
         ahead: list[deque[LabelledPicture]] = [deque() for _ in slots]
         for step in itertools.count(first_step):
-            offsets = _MOSAIC_OFFSETS if step < mosaic_steps else (0,)
+            offsets = mosaic_offsets if step < mosaic_steps else (0,)
             width, height = self.input_size(step)
             images = np.empty((len(slots), height, width, 3), np.uint8)
             labels = []
             for slot, lane, decoded, canvas in zip(slots, lanes, ahead, images, strict=True):
-                decoded.extend(itertools.islice(lane, max(0, offsets[-1] + 1 - len(decoded))))
+                decoded.extend(itertools.islice(lane, max(0, max(offsets) + 1 - len(decoded))))
                 sources = [decoded[offset] for offset in offsets]
                 labels.append(augmenter.draw(canvas, sources, generator(seed, Draw.AUGMENT, step, slot)))
                 decoded.popleft()
@@ -159,5 +161,5 @@ def _unchanged(part: Any) -> Any:
 
 def _ignore_stop_signals(_worker: int) -> None:
     """A stop signal reaches the whole process group, and the trainer needs batches until it has saved."""
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)

@@ -1,15 +1,39 @@
-"""Running a detector over a set of shards, which hold all that scoring needs."""
+"""Running a detector over a set of shards, which hold all that scoring needs. Ranks may share the images."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
+from pipeline.config.schema import EvalConfig
 from pipeline.data.classes import describe_classes, match_classes
+from pipeline.data.order import share
 from pipeline.data.records import ImageLabels, LabelSet
 from pipeline.data.shard_reader import ShardSet
 from pipeline.errors import UserError
 from pipeline.evaluation.scoring import Detection
 from pipeline.inference.detector import Detector
 from pipeline.inference.results import coco_rows
+from pipeline.runtime.distributed import World
+from pipeline.runtime.hardware import keep_freed_memory
 from pipeline.terminal import with_bar
+
+
+def detect_together(
+    world: World, model: Path, shards: ShardSet, settings: EvalConfig
+) -> tuple[LabelSet, list[Detection]]:
+    """All ranks call this. Each takes whole batches, so the detections are those that one rank would give."""
+
+    def own_share() -> tuple[LabelSet, list[Detection]]:
+        options = {key: getattr(settings, key) for key in ("precision", "conf", "iou", "max_detections", "batch_size")}
+        firsts = share(range(0, len(shards), settings.batch_size), world.rank, world.size)
+        detector = Detector.load(model, device=str(world.device), **options)
+        return detect_all(detector, shards.part(slice(firsts.start, firsts.stop)))
+
+    keep_freed_memory()
+    (truth, detections), *others = world.on_each(own_share)
+    for more_truth, more_detections in others:
+        truth.images += more_truth.images
+        detections += more_detections
+    return truth, detections
 
 
 def detect_all(detector: Detector, shards: ShardSet) -> tuple[LabelSet, list[Detection]]:

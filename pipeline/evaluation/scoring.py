@@ -2,14 +2,15 @@
 
 import contextlib
 import io
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from pipeline.config.schema import Scorer
-from pipeline.data.records import ImageId, LabelSet
+from pipeline.data.records import ImageId, ImageLabels, LabelSet
 from pipeline.errors import UserError
 
 _AREAS = {"small": 1, "medium": 2, "large": 3}  # positions on the libraries' area axis, after "all"
@@ -25,10 +26,30 @@ class Detection(msgspec.Struct, gc=False):
     score: float
 
 
+class Numbered(NamedTuple):
+    """Labels and detections as the libraries take them. Images and classes count from 1."""
+
+    dataset: dict[str, Any]
+    rows: np.ndarray  # image, x, y, width, height, score and class
+    images: list[ImageLabels]  # in the order of their numbers
+
+
 def score_detections(
     truth: LabelSet, detections: Sequence[Detection], scorer: Scorer = "hotcoco", max_detections: int = 100
 ) -> dict[str, Any]:
     """The figures as fractions, and `per_class` by name. One with no labelled box to measure it on is None."""
+    dataset, rows, _ = numbered(truth, detections)
+    precision, recall = _curves(dataset, rows, scorer, max_detections)
+    return _figures(precision[..., -1], recall, truth, max_detections)
+
+
+def distinct_names(truth: LabelSet) -> list[str]:
+    counts = Counter(truth.classes)
+    named = zip(truth.classes, truth.category_ids, strict=True)
+    return [name if counts[name] == 1 else f"{name} ({category})" for name, category in named]
+
+
+def numbered(truth: LabelSet, detections: Sequence[Detection]) -> Numbered:
     # Both libraries get small integers: one refuses text ids, and the other misses an annotation whose id is 0.
     # The order stays that of the ids, because it breaks ties between equal scores.
     images = sorted(truth.images, key=lambda image: (isinstance(image.image_id, str), image.image_id))
@@ -45,15 +66,13 @@ def score_detections(
             for position, (number, label) in enumerate(labelled, 1)
         ],
     }
-    rows = _result_rows(detections, image_numbers, class_numbers, truth)
-    precision, recall = _curves(dataset, rows, scorer, max_detections)
-    return _figures(precision[..., -1], recall, truth, max_detections)
+    return Numbered(dataset, _result_rows(detections, image_numbers, class_numbers, truth), images)
 
 
 def _result_rows(
     detections: Sequence[Detection], image_numbers: dict[str, int], class_numbers: dict[int, int], truth: LabelSet
 ) -> np.ndarray:
-    """Rows of image, x, y, width, height, score and class. A class that the labels lack is not scored."""
+    """A class that the labels lack is not scored."""
     numbers = {image: image_numbers.get(str(image)) for image in {found.image_id for found in detections}}
     if unknown := sorted(str(image) for image, number in numbers.items() if number is None):
         raise UserError(
@@ -73,7 +92,7 @@ def _result_rows(
 def _curves(dataset: dict[str, Any], rows: np.ndarray, scorer: Scorer, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Precision (IoU, recall, class, area, limit) and recall (IoU, class, area, limit), with -1 where undefined."""
     with contextlib.redirect_stdout(io.StringIO()):
-        evaluation = _hotcoco(dataset, rows) if scorer == "hotcoco" else _pycocotools(dataset, rows)
+        evaluation = hotcoco_evaluation(dataset, rows) if scorer == "hotcoco" else _pycocotools(dataset, rows)
         params = evaluation.params
         params.maxDets = [1, 10, limit]
         evaluation.params = params
@@ -83,7 +102,7 @@ def _curves(dataset: dict[str, Any], rows: np.ndarray, scorer: Scorer, limit: in
     return np.asarray(curves["precision"]), np.asarray(curves["recall"])
 
 
-def _hotcoco(dataset: dict[str, Any], rows: np.ndarray) -> Any:
+def hotcoco_evaluation(dataset: dict[str, Any], rows: np.ndarray) -> Any:
     from hotcoco import COCO, COCOeval
 
     truth = COCO(dataset)
@@ -101,10 +120,6 @@ def _pycocotools(dataset: dict[str, Any], rows: np.ndarray) -> Any:
 
 
 def _figures(precision: np.ndarray, recall: np.ndarray, truth: LabelSet, limit: int) -> dict[str, Any]:
-    names = [
-        name if truth.classes.count(name) == 1 else f"{name} ({category})"
-        for name, category in zip(truth.classes, truth.category_ids, strict=True)
-    ]
     return {
         "AP": _mean(precision[..., 0]),
         "AP50": _mean(precision[_IOU_50, ..., 0]),
@@ -112,7 +127,7 @@ def _figures(precision: np.ndarray, recall: np.ndarray, truth: LabelSet, limit: 
         **{f"AP_{name}": _mean(precision[..., area]) for name, area in _AREAS.items()},
         **{f"AR{count}": _mean(recall[:, :, 0, position]) for position, count in enumerate((1, 10, limit))},
         **{f"AR_{name}": _mean(recall[:, :, area, -1]) for name, area in _AREAS.items()},
-        "per_class": {name: _mean(precision[:, :, index, 0]) for index, name in enumerate(names)},
+        "per_class": {name: _mean(precision[:, :, index, 0]) for index, name in enumerate(distinct_names(truth))},
     }
 
 

@@ -1,19 +1,11 @@
 """Scores as tables for a terminal."""
 
-from typing import Any
-
+from pipeline.store.results import Result, as_text, figures
 from pipeline.terminal import table_text
 
 
-def as_text(figure: float | None) -> str:
-    return "absent" if figure is None else f"{figure:.4f}"
-
-
-def print_scores(scores: dict[str, Any]) -> None:
-    precisions, recalls = (
-        [(name, as_text(scores[name])) for name in scores if name[:2] == kind] for kind in ("AP", "AR")
-    )
-    print(
-        table_text(["Precision", "", "Recall", ""], [(*ap, *ar) for ap, ar in zip(precisions, recalls, strict=True)], 4)
-    )
+def print_scores(scores: Result) -> None:
+    cells = [(name, as_text(figure)) for name, figure in figures(scores).items()]
+    rows = [(*precision, *recall) for precision, recall in zip(cells[:6], cells[6:], strict=True)]
+    print(table_text(["Precision", "", "Recall", ""], rows, text_columns=4))
     print(table_text(["Class", "AP"], [(name, as_text(figure)) for name, figure in scores["per_class"].items()]))

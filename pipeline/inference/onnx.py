@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, missing_extra
 from pipeline.files import published
 from pipeline.images import PADDING
 from pipeline.inference.predictor import Predictor
@@ -23,10 +23,8 @@ def export_onnx(network: Network, card: ModelCard, path: Path) -> float:
     try:
         import onnxruntime
         import onnxscript  # noqa: F401  # torch's exporter needs it.
-    except ImportError as error:
-        raise UserError(
-            f"ONNX export needs {error.name}. In the project's folder, run: pip install '.[onnx]'"
-        ) from None
+    except ImportError:
+        raise missing_extra("ONNX export", "onnx") from None
 
     predictor = Predictor(network, card.size, torch.device("cpu"), torch.float32).eval()
     images = torch.rand(3, 3, card.size[1], card.size[0], generator=torch.Generator().manual_seed(0))

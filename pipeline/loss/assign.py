@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import Targets
-from pipeline.loss.overlap import shape_iou
+from pipeline.loss.overlap import iou, shape_iou
 from pipeline.model.head import Grid, centres_and_sizes
+from pipeline.model.specs import BOX_FIELDS
 
-_FIT_LEVELS = 1024
+_FIT_LEVELS = 2**16
+_MOST_POSITIVES = 10  # for one box, in the dynamic rule
 
 
 class Assignment(NamedTuple):
@@ -24,10 +26,40 @@ class Assignment(NamedTuple):
 
 
 def assign_nearby(targets: Targets, grid: Grid, anchor_ratio: float) -> Assignment:
-    """The default: every anchor of about the box's shape, in every cell that can reach its centre.
+    """Every anchor of about the box's shape, in every cell that can reach its centre. The closest box wins a slot."""
+    slots, offsets = _slots_nearby(targets, grid, anchor_ratio)
+    return _best_box_wins(targets, grid, slots, (1 - offsets)[..., None].expand_as(slots))
 
-    A slot that several boxes claim goes to the closest. Slots inside a crowd are not negatives.
+
+@torch.no_grad()
+def assign_dynamic(logits: list[Tensor], targets: Targets, grids: list[Grid], anchor_ratio: float) -> list[Assignment]:
+    """SimOTA (Ge et al., arXiv 2107.08430): of the slots nearby, in all heads, those that predict the box best.
+
+    A box gets as many as its best IoUs add up to, and at least one. The box that a slot predicts best wins it.
     """
+    nearby = [_slots_nearby(targets, grid, anchor_ratio)[0] for grid in grids]
+    measured = [_agreement(head, targets, grid, slots) for head, grid, slots in zip(logits, grids, nearby, strict=True)]
+    overlaps, merits = (torch.cat([head[kind].flatten(2) for head in measured], dim=2) for kind in (0, 1))
+    wanted = overlaps.topk(min(_MOST_POSITIVES, overlaps.shape[2])).values.sum(-1, keepdim=True).long().clamp(min=1)
+    least_merit = merits.sort(descending=True).values.gather(2, wanted - 1)[..., None]
+    return [
+        _best_box_wins(targets, grid, torch.where(merit >= least_merit, slots, grid.slots), merit)
+        for grid, slots, (_, merit) in zip(grids, nearby, measured, strict=True)
+    ]
+
+
+def _agreement(logits: Tensor, targets: Targets, grid: Grid, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """For each claim: the IoU of the slot's prediction with the box, and that weighted by its score for the class."""
+    images = torch.arange(len(slots), device=slots.device)[:, None, None, None]
+    claimed, slots = slots < grid.slots, slots.clamp(max=grid.slots - 1)
+    overlaps = iou(grid.decode(logits)[images, slots], targets.boxes[:, :, None, None]) * claimed
+    classes = logits[images, slots, BOX_FIELDS + targets.classes[..., None, None]]
+    scores = classes.sigmoid() * logits[images, slots, 4].sigmoid()
+    return overlaps, torch.where(claimed, overlaps * scores ** (1 / 6), -1)  # The paper's cost is -3 log of this.
+
+
+def _slots_nearby(targets: Targets, grid: Grid, anchor_ratio: float) -> tuple[Tensor, Tensor]:
+    """Claims on the four cells round a box's centre, and how far each cell's middle is from it, in cells."""
     centres, sizes = centres_and_sizes(targets.boxes)
     ratios = sizes[:, :, None] / grid.all_anchors
     misfit = torch.maximum(ratios, 1 / ratios).amax(-1)
@@ -36,16 +68,17 @@ def assign_nearby(targets: Targets, grid: Grid, anchor_ratio: float) -> Assignme
 
     in_cells = (centres / grid.stride)[:, :, None]
     corner = torch.arange(4, device=centres.device)
-    cells = (in_cells - 0.5).floor() + torch.stack([corner % 2, corner // 2], dim=1)  # the four round the centre
+    cells = (in_cells - 0.5).floor() + torch.stack([corner % 2, corner // 2], dim=1)
     offsets = (in_cells - cells - 0.5).abs().amax(-1)
     on_grid = ((cells >= 0) & (cells < grid.shape)).all(-1)
     reaches = on_grid & ((offsets <= 0.5) | (offsets < 0.5 + grid.reach))
+    return _slots(grid, cells, reaches[..., None] & suits[:, :, None] & targets.present[..., None, None]), offsets
 
-    slots = _slots(grid, cells, reaches[..., None] & suits[:, :, None] & targets.present[..., None, None])
-    closeness = ((1 - offsets) * _FIT_LEVELS).long().clamp(0)[..., None].expand_as(slots)
-    positive, owners = _owners(grid, slots, closeness)
-    class_indices = torch.arange(grid.spec.classes, device=centres.device)
-    classes = targets.classes.gather(1, owners)[..., None] == class_indices
+
+def _best_box_wins(targets: Targets, grid: Grid, slots: Tensor, fit: Tensor) -> Assignment:
+    """`fit` rates each claim from 0 to 1. Slots inside a crowd are not negatives."""
+    positive, owners = _owners(grid, slots, (fit * _FIT_LEVELS).long().clamp(0))
+    classes = targets.classes.gather(1, owners)[..., None] == torch.arange(grid.spec.classes, device=slots.device)
     return Assignment(positive, ~positive & ~_in_crowd(targets, grid), _boxes_of(targets, owners), classes)
 
 
@@ -59,11 +92,14 @@ def assign_best_per_head(targets: Targets, grid: Grid, ignore_iou: float) -> Ass
     return _last_box_wins(targets, grid, best)._replace(negative=~ignored)
 
 
-def assign_best_overall(targets: Targets, grid: Grid) -> Assignment:
-    """`paper`: the best of all the network's anchors, at the box's cell, if this head has that anchor."""
+@torch.no_grad()
+def assign_best_overall(logits: Tensor, targets: Targets, grid: Grid, ignore_iou: float) -> Assignment:
+    """`paper`: the best of all the network's anchors, at the box's cell. Near misses are not negatives."""
     _, sizes = centres_and_sizes(targets.boxes)
     best = shape_iou(sizes[:, :, None], grid.all_anchors).argmax(-1, keepdim=True)
-    return _last_box_wins(targets, grid, best == grid.mask)
+    wanted = _last_box_wins(targets, grid, best == grid.mask)
+    overlaps = iou(grid.decode(logits)[:, :, None], targets.boxes[:, None])
+    return wanted._replace(negative=wanted.negative & ~((overlaps > ignore_iou) & targets.present[:, None]).any(-1))
 
 
 def _last_box_wins(targets: Targets, grid: Grid, anchors: Tensor) -> Assignment:

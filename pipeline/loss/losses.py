@@ -6,7 +6,9 @@ gradient does not depend on how the batch was split.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from pipeline.config.schema import LossConfig
@@ -16,34 +18,34 @@ from pipeline.loss.assign import Assignment
 from pipeline.model.head import Grid, centres_and_sizes
 
 Terms = dict[str, Tensor]
+_POSITIVES_PER_BOX = 8  # About. The true number may depend on predictions, and a divisor is needed before them.
 
 
-@dataclass(frozen=True)
-class GlobalCounts:
+class GlobalCounts(NamedTuple):
     images: int
-    positives: Tensor  # (heads,)
+    labels: Tensor  # `Loss.count`, summed over the ranks
 
 
 @dataclass(frozen=True)
 class Loss(ABC):
     config: LossConfig
 
-    @abstractmethod
-    def assign(self, targets: Targets, grid: Grid) -> Assignment: ...
+    def count(self, targets: Targets, grids: list[Grid]) -> Tensor:
+        """What these images add to the divisor. It is needed before the first forward pass of a step."""
+        return targets.present.sum()
 
     @abstractmethod
-    def head_terms(
-        self, logits: Tensor, wanted: Assignment, targets: Targets, grid: Grid, counts: GlobalCounts, head: int
-    ) -> Terms:
+    def assign(self, logits: list[Tensor], targets: Targets, grids: list[Grid]) -> list[Assignment]: ...
+
+    @abstractmethod
+    def head_terms(self, logits: Tensor, wanted: Assignment, grid: Grid, counts: GlobalCounts, head: int) -> Terms:
         """One head's terms, divided but not yet weighted."""
 
-    def __call__(
-        self, logits: list[Tensor], wanted: list[Assignment], targets: Targets, grids: list[Grid], counts: GlobalCounts
-    ) -> Terms:
+    def __call__(self, logits: list[Tensor], targets: Targets, grids: list[Grid], counts: GlobalCounts) -> Terms:
         """Each term summed over the heads, and their weighted sum as "loss"."""
         totals: Terms = {}
-        for head, grid in enumerate(grids):
-            for name, value in self.head_terms(logits[head], wanted[head], targets, grid, counts, head).items():
+        for head, wanted in enumerate(self.assign(logits, targets, grids)):
+            for name, value in self.head_terms(logits[head], wanted, grids[head], counts, head).items():
                 totals[name] = totals[name] + value if name in totals else value
         weights = {"objectness": self.config.objectness, "class": self.config.classes}
         weighted = [weights.get(name, self.config.box) * value for name, value in totals.items()]
@@ -53,14 +55,14 @@ class Loss(ABC):
 class DefaultLoss(Loss):
     """CIoU, with objectness trained toward the IoU so that a score ranks boxes by their quality. Per positive."""
 
-    def assign(self, targets: Targets, grid: Grid) -> Assignment:
-        return assign.assign_nearby(targets, grid, self.config.anchor_ratio)
+    def assign(self, logits: list[Tensor], targets: Targets, grids: list[Grid]) -> list[Assignment]:
+        if self.config.assignment == "dynamic":
+            return assign.assign_dynamic(logits, targets, grids, self.config.anchor_ratio)
+        return [assign.assign_nearby(targets, grid, self.config.anchor_ratio) for grid in grids]
 
-    def head_terms(
-        self, logits: Tensor, wanted: Assignment, targets: Targets, grid: Grid, counts: GlobalCounts, head: int
-    ) -> Terms:
+    def head_terms(self, logits: Tensor, wanted: Assignment, grid: Grid, counts: GlobalCounts, head: int) -> Terms:
         box, quality = terms.overlap_error(logits, wanted, grid)
-        positives = counts.positives.sum().clamp(min=counts.images)  # A batch of backgrounds must not explode.
+        positives = _POSITIVES_PER_BOX * counts.labels.clamp(min=counts.images)  # Backgrounds alone must not explode.
         return {
             "box": box / positives,
             "objectness": terms.objectness_error(logits, wanted, self.config.negatives, quality) / positives,
@@ -71,31 +73,31 @@ class DefaultLoss(Loss):
 class ClassicLoss(Loss):
     """The widely copied PyTorch port. Per slot, but the class term is per positive and class."""
 
-    def assign(self, targets: Targets, grid: Grid) -> Assignment:
-        return assign.assign_best_per_head(targets, grid, self.config.ignore_iou)
+    def count(self, targets: Targets, grids: list[Grid]) -> Tensor:
+        return torch.stack([head.positive.sum() for head in self.assign([], targets, grids)])
 
-    def head_terms(
-        self, logits: Tensor, wanted: Assignment, targets: Targets, grid: Grid, counts: GlobalCounts, head: int
-    ) -> Terms:
+    def assign(self, logits: list[Tensor], targets: Targets, grids: list[Grid]) -> list[Assignment]:
+        return [assign.assign_best_per_head(targets, grid, self.config.ignore_iou) for grid in grids]
+
+    def head_terms(self, logits: Tensor, wanted: Assignment, grid: Grid, counts: GlobalCounts, head: int) -> Terms:
         slots = counts.images * grid.slots
         return {
             **dict(zip("xywh", terms.coordinate_errors(logits, wanted, grid) / slots, strict=True)),
             "objectness": terms.objectness_error(logits, wanted, self.config.negatives) / slots,
-            "class": terms.class_error(logits, wanted) / (counts.positives[head].clamp(min=1) * grid.spec.classes),
+            "class": terms.class_error(logits, wanted) / (counts.labels[head].clamp(min=1) * grid.spec.classes),
         }
 
 
 class PaperLoss(Loss):
     """The loss whose gradient Darknet's yolo layer writes out by hand. Per image."""
 
-    def assign(self, targets: Targets, grid: Grid) -> Assignment:
-        return assign.assign_best_overall(targets, grid)
+    def assign(self, logits: list[Tensor], targets: Targets, grids: list[Grid]) -> list[Assignment]:
+        return [
+            assign.assign_best_overall(head, targets, grid, self.config.ignore_iou)
+            for head, grid in zip(logits, grids, strict=True)
+        ]
 
-    def head_terms(
-        self, logits: Tensor, wanted: Assignment, targets: Targets, grid: Grid, counts: GlobalCounts, head: int
-    ) -> Terms:
-        near_misses = terms.overlaps_a_box(logits, targets, grid, self.config.ignore_iou)
-        wanted = wanted._replace(negative=wanted.negative & ~near_misses)
+    def head_terms(self, logits: Tensor, wanted: Assignment, grid: Grid, counts: GlobalCounts, head: int) -> Terms:
         relative_sizes = centres_and_sizes(wanted.boxes)[1] / (grid.stride * grid.shape)
         x, y, w, h = terms.coordinate_errors(logits, wanted, grid, 2 - relative_sizes.prod(-1, keepdim=True))
         sums = {

@@ -5,9 +5,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 from torch.nn.functional import softplus
 
-from pipeline.data.batch import Targets
 from pipeline.loss.assign import Assignment
-from pipeline.loss.overlap import complete_iou, iou
+from pipeline.loss.overlap import complete_iou
 from pipeline.model.head import Grid
 from pipeline.model.specs import BOX_FIELDS
 
@@ -38,10 +37,3 @@ def objectness_error(logits: Tensor, wanted: Assignment, negatives_weight: float
 def class_error(logits: Tensor, wanted: Assignment) -> Tensor:
     errors = cross_entropy(logits[..., BOX_FIELDS:], wanted.classes.to(logits.dtype), reduction="none")
     return (errors.sum(-1) * wanted.positive).sum()
-
-
-@torch.no_grad()
-def overlaps_a_box(logits: Tensor, targets: Targets, grid: Grid, threshold: float) -> Tensor:
-    """The slots whose predicted box has more than this IoU with any labelled one."""
-    overlaps = iou(grid.decode(logits)[:, :, None], targets.boxes[:, None])
-    return ((overlaps > threshold) & targets.present[:, None]).any(-1)

@@ -26,7 +26,7 @@ class Network(nn.Module):
         self._sources = [specs.sources(layer, index) for index, layer in enumerate(layers)]
         self._last_reader = {source: index for index, sources in enumerate(self._sources) for source in sources}
         self._grids: dict[tuple[Size, torch.device], list[Grid]] = {}
-        self._frozen_length = 0
+        self._frozen: list[nn.Module] = []  # These stay in evaluation mode, so BatchNorm keeps its statistics.
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """From RGB in 0..1 (images, 3, height, width) to each head's logits (images, slots, 5 + classes)."""
@@ -57,12 +57,15 @@ class Network(nn.Module):
 
     def freeze_backbone(self) -> None:
         self.backbone.requires_grad_(False)
-        self._frozen_length = specs.backbone_length(self.layers)
-        self.train(self.training)
+        self._frozen.append(self.backbone.eval())
+
+    def freeze_batch_norm(self) -> None:
+        self._frozen += [module.eval() for module in self.modules() if hasattr(module, "running_mean")]
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.blocks[: self._frozen_length].eval()  # Frozen BatchNorm keeps its statistics.
+        for module in self._frozen:
+            module.eval()
         return self
 
     @torch.no_grad()

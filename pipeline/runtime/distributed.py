@@ -1,22 +1,25 @@
 """This process among the ranks of a job. A lone process is a world of one, with no process group."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from pipeline.errors import UserError
+from pipeline.errors import LostPeer, UserError
+from pipeline.runtime import environment
 from pipeline.runtime.hardware import choose_device
 
 Result = TypeVar("Result")
 
-# A launcher of local nodes names a folder here, so that ranks meet through a file and no port is opened to others.
-STORE_VARIABLE = "YOLOV3_STORE_DIR"
+_LEAST_TIMEOUT = timedelta(minutes=30)  # Rank 0 may be sharding. The watchdog is what times the steps.
+_PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -35,37 +38,73 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def any(self, flag: bool) -> bool:
-        votes = torch.tensor(int(flag))
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some rank has it set."""
+        votes = torch.tensor(flags, dtype=torch.int32)
         if self.size > 1:
             dist.all_reduce(votes, group=self.control)
-        return bool(votes)
+        return votes.bool().tolist()
 
     def on_main(self, work: Callable[[], Result]) -> Result:
         """Do something once, on rank 0. Every rank gets its result, or its refusal."""
-        outcome: list[Any] = [None]
-        if self.is_main:
-            try:
-                outcome = [work()]
-            except (UserError, OSError) as error:
-                outcome = [error]
+        outcome = [_outcome(work) if self.is_main else None]
         if self.size > 1:
             dist.broadcast_object_list(outcome, group=self.control)
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]
+        return _results(outcome)[0]
+
+    def on_each(self, work: Callable[[], Result]) -> list[Result]:
+        """Do something on every rank. Every rank gets all the results, or the first refusal."""
+        outcomes = [_outcome(work)] * self.size
+        if self.size > 1:
+            dist.all_gather_object(outcomes, outcomes[0], group=self.control)
+        return _results(outcomes)
+
+    def lead(self, work: Callable[[Callable], Result], task: Callable) -> Result | None:
+        """Rank 0 runs `work`. Each time that calls the function it is given, all ranks run `task(world, ...)`."""
+
+        def together(*arguments: object) -> object:
+            return task(self, *self.on_main(lambda: arguments))
+
+        if self.is_main:
+            try:
+                return work(together)
+            finally:
+                self.on_main(lambda: ())  # No arguments end the helpers' wait.
+        while arguments := self.on_main(lambda: ()):
+            with suppress(UserError, OSError):  # Rank 0 has it too, and says so.
+                task(self, *arguments)
+        return None
 
     def new_cpu_group(self) -> dist.ProcessGroup | None:
         """For a background thread, whose collectives must not interleave with the main thread's."""
-        return _gloo_group() if self.size > 1 else None
+        return _gloo_group(_LEAST_TIMEOUT) if self.size > 1 else None
 
 
-def _gloo_group() -> dist.ProcessGroup:
-    return cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
+def _outcome(work: Callable[[], object]) -> Any:
+    try:
+        return work()
+    except (UserError, OSError) as error:
+        return error
+
+
+def _results(outcomes: list[Any]) -> list[Any]:
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
+
+
+def _gloo_group(timeout: timedelta) -> dist.ProcessGroup:
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+
+
+def means_lost_peer(error: BaseException) -> bool:
+    """torch has no class of exception for it."""
+    return isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)) is not None
 
 
 @contextmanager
-def join_world(device_name: str) -> Iterator[World]:
+def join_world(device_name: str, timeout: timedelta = _LEAST_TIMEOUT) -> Iterator[World]:
     """Join the job that torchrun describes in the environment. Only rank 0 keeps its standard output."""
     rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", "0")))
@@ -74,16 +113,21 @@ def join_world(device_name: str) -> Iterator[World]:
     if size == 1:
         yield World(device)
         return
-    init_method = "env://"
-    if folder := os.environ.get(STORE_VARIABLE):
-        # A file for each attempt, so that a restart never reads the addresses of dead workers.
-        init_method = f"file://{folder}/workers-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", init_method, rank=rank, world_size=size)
-    world = World(device, rank, size, _gloo_group())
-    if world.is_main:
-        yield world
-    else:
-        with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+    init_method, timeout = "env://", max(timeout, _LEAST_TIMEOUT)
+    if folder := os.environ.get(environment.STORE_DIR):
+        # The agents agree on a new port for each attempt. So a restart never reads the addresses of dead workers.
+        init_method = f"file://{folder}/workers-{os.environ['MASTER_PORT']}"
+    try:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", init_method, timeout, size, rank)
+        world = World(device, rank, size, _gloo_group(timeout))
+        if world.is_main:
             yield world
-    dist.barrier(world.control)
+        else:
+            with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+                yield world
+        dist.barrier(world.control)
+    except RuntimeError as error:
+        if means_lost_peer(error):
+            raise LostPeer(str(error).splitlines()[0]) from None
+        raise
     dist.destroy_process_group()

@@ -7,16 +7,23 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# A launcher sets this and holds our standard input open, so that its end is seen even when it was killed.
-LIFELINE_VARIABLE = "YOLOV3_LIFELINE"
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+from pipeline.errors import STOP_REPORT, tell_launcher
+from pipeline.runtime import environment
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """Within the block a stop signal only sets the event, so that the loop can finish its step and save."""
     requested = threading.Event()
-    before = {number: signal.signal(number, lambda *_: requested.set()) for number in _STOP_SIGNALS}
+
+    def request(number: int, _frame: object) -> None:
+        requested.set()
+        if number != signal.SIGTERM:  # That one is also how torchrun regroups its workers.
+            tell_launcher(STOP_REPORT, "")
+
+    before = {number: signal.signal(number, request) for number in STOP_SIGNALS}
     try:
         yield requested
     finally:
@@ -28,11 +35,13 @@ def exit_with_parents() -> None:
     """torchrun gives each worker a session of its own, so nothing else would end one whose agent was killed."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return
-    agent, lifeline = os.getppid(), [0] if LIFELINE_VARIABLE in os.environ else []
+    agent, lifeline = os.getppid(), [0] if environment.LIFELINE in os.environ else []
 
     def watch() -> None:
-        while os.getppid() == agent and not select.select(lifeline, [], [], 0.5)[0]:
-            pass
+        while os.getppid() == agent:
+            if select.select(lifeline, [], [], 0.5)[0]:
+                os.kill(agent, signal.SIGKILL)  # It would start us again, for nobody.
+                break
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

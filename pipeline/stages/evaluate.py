@@ -1,75 +1,164 @@
-"""`yolov3 eval`: score one model file, or every model of a run that has no standing result."""
+"""`yolov3 eval`: score one model file, or every model of a run that has no standing result.
+
+torch is imported only once there is something to score, so that a call from cron with nothing to do is instant.
+"""
 
 import dataclasses
+import os
 import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from pipeline.config.schema import EvalConfig
+from pipeline.data.records import LabelSet
 from pipeline.data.shard_reader import ShardSet, open_validation
 from pipeline.data.storage import Folder
 from pipeline.errors import UserError
-from pipeline.evaluation.pending import DETECTIONS, METRICS, conditions, standing_result
-from pipeline.evaluation.table import as_text, print_scores
-from pipeline.files import copy_file, write_bytes, write_json
+from pipeline.evaluation.diagnosis import write_diagnosis
+from pipeline.evaluation.scoring import Detection, score_detections
+from pipeline.evaluation.summary import bring_up_to_date
+from pipeline.evaluation.table import print_scores
+from pipeline.files import write_bytes, write_json
 from pipeline.locks import locked
-from pipeline.store.model_card import read_header
+from pipeline.store import results
+from pipeline.store.results import Result, as_text
 from pipeline.store.run_folder import RunFolder, content_name
 
+Detect = Callable[[Path, ShardSet, EvalConfig], tuple[LabelSet, list[Detection]]]
 
-def evaluate_file(model: Path, data: str, out: Path, settings: EvalConfig, device: str) -> None:
-    _evaluate(model, ShardSet(Folder(data)), out, settings, device)
+BELOW_MINIMUM = 3  # the exit status, so that a gate can tell a weak model from a failure
+_POLL_SECONDS = 1
 
 
-def _evaluate(model: Path, shards: ShardSet, out: Path, settings: EvalConfig, device: str) -> dict[str, Any]:
-    # Imported here, so that a run with nothing to score is answered without torch.
-    from pipeline.evaluation.evaluator import detect_all
-    from pipeline.evaluation.scoring import score_detections
-    from pipeline.inference.detector import Detector
-    from pipeline.runtime.hardware import keep_freed_memory
+def with_detector(device: str, work: Callable[[Detect], int]) -> int:
+    """Under torchrun, rank 0 does the work, and the other ranks help whenever it detects."""
 
-    keep_freed_memory()
-    measured = conditions(model, shards.fingerprint, settings)
-    detector = Detector.load(
-        model,
-        device=device,
-        precision=settings.precision,
-        conf=settings.conf,
-        iou=settings.iou,
-        max_detections=settings.max_detections,
-        batch_size=settings.batch_size,
-    )
-    truth, detections = detect_all(detector, shards)
-    result = score_detections(truth, detections, settings.scorer, settings.max_detections) | measured
-    write_bytes(out / DETECTIONS, msgspec.json.encode(detections))
-    write_json(out / METRICS, result)  # Last, since it marks the model as scored.
-    print(f"{model} on {len(shards):,} images")
+    def alone(model: Path, shards: ShardSet, settings: EvalConfig) -> tuple[LabelSet, list[Detection]]:
+        from pipeline.evaluation.evaluator import detect_together
+        from pipeline.runtime.distributed import World
+        from pipeline.runtime.hardware import choose_device
+
+        return detect_together(World(choose_device(device)), model, shards, settings)
+
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        return work(alone)
+    from pipeline.evaluation.evaluator import detect_together
+    from pipeline.runtime.distributed import join_world
+
+    with join_world(device, timeout=timedelta(days=20)) as world:  # A watcher's helpers wait between models.
+        return world.lead(work, detect_together) or 0
+
+
+def evaluate_file(model: Path, data: str, out: Path, settings: EvalConfig, min_ap: float | None, detect: Detect) -> int:
+    result = _score(model, ShardSet(Folder(data)), out, settings, detect, diagnose=False)
     print_scores(result)
+    return _gate(result, min_ap)
+
+
+def _score(model: Path, shards: ShardSet, out: Path, settings: EvalConfig, detect: Detect, diagnose: bool) -> Result:
+    measured = results.of_model(model) | results.conditions(shards.fingerprint, settings)
+    truth, detections = detect(model, shards, settings)
+    result = score_detections(truth, detections, settings.scorer, settings.max_detections) | measured
+    write_bytes(out / results.DETECTIONS, msgspec.json.encode(detections))
+    if diagnose:
+        write_diagnosis(truth, detections, shards, settings.max_detections, out)
+    write_json(out / results.METRICS, result)  # Last, since it marks the model as scored.
+    print(f"{model} on {len(shards):,} images: AP {as_text(result['AP'])}")
     return result
 
 
-def evaluate_run(run: RunFolder, settings: EvalConfig, moved_data: str | None, device: str) -> int:
-    """A damaged model is reported, the others are still scored, and the exit status is then 1."""
-    shards, results, status = _validation_shards(run, moved_data), {}, 0
-    with locked(run.evaluator_lock, wait=True):
-        for step in run.model_steps():
-            model, out = run.model_file(step), run.result_dir(step)
+def _gate(result: Result | None, min_ap: float | None) -> int:
+    if min_ap is None or (result and (result["AP"] or 0) >= min_ap):
+        return 0
+    print(f"AP is {as_text(result['AP'] if result else None)}, which is below --min-ap {min_ap}.", file=sys.stderr)
+    return BELOW_MINIMUM
+
+
+@dataclass
+class RunEvaluator:
+    """One of any number that share a run. A claim on a model is a lock, which ends with its holder."""
+
+    run: RunFolder
+    shards: ShardSet
+    settings: EvalConfig
+    detect: Detect
+    _scored: set[int] = field(default_factory=set)
+    _settled: dict[int, int] = field(default_factory=dict)  # each model's modification time when it was dealt with
+    _failed: set[int] = field(default_factory=set)
+
+    def evaluate(self, watch: bool, patience_seconds: float, min_ap: float | None) -> int:
+        """A damaged model is reported, the others are still scored, and the exit status is then 1."""
+        if watch:
+            self._follow(patience_seconds)
+        standing = self._score_pending(wait=False)
+        if watch or min_ap is not None:  # The verdict must include what other evaluators are scoring.
+            standing = self._score_pending(wait=True)
+        if not standing:
+            print(f"{self.run.path} has no scored model yet.")
+            return int(bool(self._failed)) or _gate(None, min_ap)
+        step = results.best_step(standing)
+        if self._scored:
+            print_scores(standing[step])
+        print(f"Best: AP {as_text(standing[step]['AP'])}, AP50 {as_text(standing[step]['AP50'])} at step {step}")
+        print(f"  model    {self.run.model_file('best')}\n  report   {self.run.report_file}")
+        print(f"  results  {self.run.result_dir(step) / results.METRICS}")
+        return int(bool(self._failed)) or _gate(standing[step], min_ap)
+
+    def _follow(self, patience_seconds: float) -> None:
+        """Until the run has finished, or has had no trainer for so long that it is not merely restarting."""
+        total_steps, last_alive = self.run.read_config()[1].total_steps, time.monotonic()
+        while (state := self.run.state(total_steps)) != "finished":
+            if state == "training":
+                last_alive = time.monotonic()
+            elif time.monotonic() - last_alive >= patience_seconds:
+                return
+            if self._unsettled():
+                self._score_pending(wait=False)
+            time.sleep(_POLL_SECONDS)
+
+    def _unsettled(self) -> dict[int, int]:
+        times = {step: self.run.model_file(step).stat().st_mtime_ns for step in self.run.model_steps()}
+        return {step: changed for step, changed in times.items() if self._settled.get(step) != changed}
+
+    def _score_pending(self, wait: bool) -> dict[int, Result]:
+        conditions = results.conditions(self.shards.fingerprint, self.settings)
+        for step, changed in self._unsettled().items():
+            self._failed.discard(step)
             try:
-                standing = standing_result(out, conditions(model, shards.fingerprint, settings))
-                results[step] = standing or _evaluate(model, shards, out, settings, device)
+                if not self._score_once(step, conditions, wait):
+                    continue
             except UserError as error:
                 print(f"error: {error}", file=sys.stderr)
-                status = 1
-        if results:
-            _choose_best(run, results)
-        elif not status:
-            print(f"{run.path} has published no model yet.")
-    return status
+                self._failed.add(step)
+            self._settled[step] = changed
+        return bring_up_to_date(self.run, conditions)
+
+    def _score_once(self, step: int, conditions: Result, wait: bool) -> bool:
+        """Gives False if another evaluator is at it."""
+        model, out = self.run.model_file(step), self.run.result_dir(step)
+        if results.standing_result(out, conditions | results.of_model(model)):
+            return True
+        with locked(self.run.scorer_lock(step), wait) as claimed:
+            if claimed and not results.standing_result(out, conditions | results.of_model(model)):
+                self.run.forget_result(step)
+                _score(model, self.shards, out, self.settings, self.detect, diagnose=True)
+                self._scored.add(step)
+            return claimed
 
 
-def _validation_shards(run: RunFolder, moved_data: str | None) -> ShardSet:
+def wait_for_run(run: RunFolder, patience_seconds: float) -> None:
+    """A watcher may start before its trainer."""
+    deadline = time.monotonic() + patience_seconds
+    while not (run.config_file.exists() or run.path.is_file()) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def validation_shards(run: RunFolder, moved_data: str | None) -> ShardSet:
     config, provenance = run.read_config()
     if not moved_data:
         return open_validation(config.data)
@@ -77,16 +166,3 @@ def _validation_shards(run: RunFolder, moved_data: str | None) -> ShardSet:
     if content_name(shards.fingerprint) != provenance.inputs["data.val"]:
         raise UserError(f"{shards.folder} is not the data of {run.path}. For other data, name a model file and --out.")
     return shards
-
-
-def _choose_best(run: RunFolder, results: dict[int, dict[str, Any]]) -> None:
-    step = max(results, key=lambda step: (results[step]["AP"] or 0, step))
-    best, result = run.model_file("best"), results[step]
-    try:
-        is_current = read_header(best).sha256 == result["model_sha256"]
-    except UserError:
-        is_current = False
-    if not is_current:
-        copy_file(run.model_file(step), best)
-    print(f"Best: AP {as_text(result['AP'])}, AP50 {as_text(result['AP50'])} at step {step}")
-    print(f"  model    {best}\n  results  {run.result_dir(step) / METRICS}")

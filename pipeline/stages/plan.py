@@ -14,6 +14,8 @@ from pipeline.stages.datasets import dataset_name, open_splits, with_shard_folde
 from pipeline.stages.model_setup import checked_layers, design_model, is_cfg
 from pipeline.store.model_card import ModelCard
 from pipeline.store.run_folder import RunFolder, content_name, identity
+from pipeline.tracking.sinks import check_sinks
+from pipeline.tracking.wandb_sink import sweep_trial
 from pipeline.urls import is_url
 
 
@@ -37,6 +39,7 @@ def check_without_work(config: Config) -> specs.Layers:
     for key, path in (("data.source", source), ("data.train", data.train), ("data.val", data.val)):
         if path and not is_url(path) and not Path(path).exists():
             raise UserError(f"{key}: there is no file or folder {path}. Check the path.")
+    check_sinks(config.tracking)
     return checked_layers(config)
 
 
@@ -57,6 +60,8 @@ def plan_run(config: Config, recipe: str, ranks: int) -> Plan:
         inputs["model.weights"] = file_sha256(Path(config.model.weights))
     inputs = {key: content_name(digest) for key, digest in inputs.items()}
     run_dir = config.run.dir or f"runs/{name}-{Path(recipe).stem}-{_settings_hash(config, inputs)}"
+    if (trial := sweep_trial()) and Path(run_dir).name != trial:  # A sweep may try the same settings twice.
+        run_dir = str(Path(run_dir, trial))
     config = dataclasses.replace(config, run=dataclasses.replace(config.run, dir=run_dir))
 
     plan = Plan(config, train, val, design_model(config, layers, train), inputs)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import os
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import timedelta
 from functools import partial
 
-import msgspec
 import torch
 
-from pipeline.config.load import shareable
 from pipeline.config.schema import Config
 from pipeline.data.order import share
 from pipeline.data.stream import Stream, open_batches
@@ -19,41 +19,38 @@ from pipeline.model.graph import Network
 from pipeline.model.shapes import largest_stride
 from pipeline.model.specs import TimmBackbone
 from pipeline.parallel import usable_cores
+from pipeline.runtime import environment
 from pipeline.runtime.distributed import World, join_world
 from pipeline.runtime.hardware import choose_dtype, dtype_name, keep_freed_memory
 from pipeline.runtime.preemption import exit_with_parents, stop_requests
+from pipeline.runtime.watchdog import Watchdog
+from pipeline.stages import roll_call
 from pipeline.stages.model_setup import initialise
 from pipeline.stages.plan import Plan, plan_run
 from pipeline.store.checkpoints import CheckpointWriter, load_checkpoint, newest_checkpoint
 from pipeline.store.run_folder import Provenance
 from pipeline.tracking.metrics_log import MetricsLog
 from pipeline.tracking.progress import ProgressDisplay
-from pipeline.tracking.wandb_sink import WandbSink
+from pipeline.tracking.sinks import Sinks
 from pipeline.training.loop import train_loop
 from pipeline.training.optim import Schedule
 from pipeline.training.recorder import Recorder
-from pipeline.training.replica import replicate
+from pipeline.training.replica import replicate, synchronise_batch_norm
 from pipeline.training.state import TrainState
-from pipeline.training.step import Stepper
+from pipeline.training.step import Stepper, compiled
 from pipeline.training.throughput import Meter
 
-# A launcher that runs several nodes on one machine says here how many cores each rank has.
-CORES_VARIABLE = "YOLOV3_CORES_PER_RANK"
 _MAX_DEFAULT_WORKERS = 8
+_STEPS_WORTH_COMPILING = 5000
 
 
 def train(config: Config, recipe: str) -> int:
     exit_with_parents()
     keep_freed_memory()
-    with join_world(config.train.device) as world, ExitStack() as resources:
-        plan = world.on_main(lambda: plan_run(config, recipe, world.size))
-        config, run = plan.config, plan.run
-        provenance = world.on_main(lambda: resources.enter_context(run.held(config, plan.inputs)))
-        checkpoint = world.on_main(lambda: newest_checkpoint(run.checkpoints_dir))
-        if checkpoint:
-            plan = dataclasses.replace(plan, card=checkpoint.card)
-        first_step = checkpoint.step if checkpoint else 0
-        stream = Stream(plan.train, config, largest_stride(plan.card.layers))
+    timeout = timedelta(seconds=2 * config.run.timeout_seconds)
+    with join_world(config.train.device, timeout) as world, ExitStack() as resources:
+        plan, provenance, first_step = _take_run(config, recipe, world, resources)
+        config, run, stream = plan.config, plan.run, _stream(plan)
         if first_step == stream.total_steps:
             print(f"{run.path} has finished its {first_step} steps already.")
             return 0
@@ -69,21 +66,49 @@ def train(config: Config, recipe: str) -> int:
         if world.is_main:
             recorder = resources.enter_context(closing(_recorder(plan, stream, provenance, first_step)))
         meter = Meter(world, config.train.batch_size, stream.total_steps)
-        try:
-            with stop_requests() as stop_requested:
-                step = train_loop(stepper, batches, first_step, meter, checkpoints, recorder, stop_requested)
-        except torch.OutOfMemoryError:
-            held = min(len(slots), config.train.micro_batch_size or len(slots))
-            raise UserError(
-                f"{world.device} ran out of memory with {held} images at a time. "
-                f"Set train.micro_batch_size={max(1, held // 2)}, which keeps the batch, or lower model.size."
-            ) from None
-        resources.close()
+        with stop_requests() as stop_requested:
+            with (
+                _explaining_short_memory(world, min(len(slots), config.train.micro_batch_size or len(slots))),
+                closing(Watchdog(config.run.timeout_seconds, first_step)) as watchdog,
+            ):
+                step = train_loop(stepper, batches, first_step, meter, checkpoints, recorder, stop_requested, watchdog)
+            resources.close()
         if step < stream.total_steps:
             print(f"Stopped at step {step}. The same command resumes.")
             return INTERRUPTED
         print(f"Trained {run.model_file('last')}")
         return 0
+
+
+def _take_run(config: Config, recipe: str, world: World, resources: ExitStack) -> tuple[Plan, Provenance, int]:
+    """Agree on the run, become its trainer, and find the step to go on from."""
+    roll_call.check_code_and_settings(config, world)
+    plan = world.on_main(lambda: plan_run(config, recipe, world.size))
+    # After a restart, the holder of the run can only be our own earlier worker, on its way out.
+    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    holding = plan.run.held(plan.config, plan.inputs, _stream(plan).total_steps, wait=is_restart)
+    provenance = world.on_main(lambda: resources.enter_context(holding))
+    roll_call.check_data_and_run_folder(plan, world)
+    if checkpoint := world.on_main(lambda: newest_checkpoint(plan.run.checkpoints_dir)):
+        return dataclasses.replace(plan, card=checkpoint.card), provenance, checkpoint.step
+    return plan, provenance, 0
+
+
+def _stream(plan: Plan) -> Stream:
+    return Stream(plan.train, plan.config, largest_stride(plan.card.layers))
+
+
+@contextmanager
+def _explaining_short_memory(world: World, images: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
+            raise
+        raise UserError(
+            f"{world.device} ran out of memory with {images} images at a time. "
+            f"Set train.micro_batch_size={max(1, images // 2)}, which keeps the batch, or lower model.size."
+        ) from None
 
 
 def build_stepper(plan: Plan, stream: Stream, world: World, first_step: int) -> Stepper:
@@ -96,6 +121,10 @@ def build_stepper(plan: Plan, stream: Stream, world: World, first_step: int) -> 
         print(world.on_main(lambda: initialise(network, config.model, card.classes)))
     if isinstance(card.layers[0], TimmBackbone):
         network.blocks[0].freeze_unused()  # type: ignore[operator]
+    if config.train.sync_batch_norm:
+        synchronise_batch_norm(network, world)
+    if config.train.freeze_batch_norm:
+        network.freeze_batch_norm()
     if config.train.freeze_backbone:
         network.freeze_backbone()
     network.train().to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -106,7 +135,9 @@ def build_stepper(plan: Plan, stream: Stream, world: World, first_step: int) -> 
     if first_step:
         state.restore(partial(load_checkpoint, plan.run.checkpoints_dir, first_step), dtype)
     schedule = Schedule(config.schedule, stream.total_steps, stream.order.steps_per_epoch)
-    return Stepper(state, replica, build_loss(config.loss), schedule, config, world, dtype)
+    stepper = Stepper(state, replica, build_loss(config.loss), schedule, config, world, dtype)
+    worth_compiling = world.device.type == "cuda" and stream.total_steps >= _STEPS_WORTH_COMPILING
+    return compiled(stepper) if (worth_compiling if config.train.compile is None else config.train.compile) else stepper
 
 
 def _loader_workers(config: Config, world: World) -> int:
@@ -114,7 +145,8 @@ def _loader_workers(config: Config, world: World) -> int:
         return config.data.workers
     if world.device.type == "cpu":
         return 0  # The step wants every core, and loading is a small part of it.
-    cores = int(os.environ.get(CORES_VARIABLE) or usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    cores = int(os.environ.get(environment.CORES_PER_RANK, cores))
     return max(1, min(cores - 1, _MAX_DEFAULT_WORKERS))
 
 
@@ -123,12 +155,11 @@ def _recorder(plan: Plan, stream: Stream, provenance: Provenance, first_step: in
     if not config.data.val and not first_step:
         held_out = [{"image_id": sample.labels.image_id, "file_name": sample.labels.file_name} for sample in plan.val]
         write_json(run.path / "holdout.json", held_out)
-    described = shareable(config) | {"provenance": msgspec.to_builtins(provenance)}
     return Recorder(
         run,
         plan.card,
         MetricsLog(run.metrics_file, first_step),
-        WandbSink(config.tracking, run.path.resolve(), provenance.run_id, described),
+        Sinks(config, provenance, run, "train", first_step),
         ProgressDisplay(first_step, stream.total_steps, stream.order.steps_per_epoch),
     )
 

@@ -1,6 +1,7 @@
 """torch.distributed.checkpoint folders. Each rank copies its share, then writes it in the background."""
 
 import shutil
+import time
 import warnings
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from pipeline.errors import UserError
 from pipeline.files import STAGING_PREFIX, file_sha256, flush_to_disk, read_json, require_version, write_json
-from pipeline.runtime.distributed import World
+from pipeline.runtime.distributed import World, means_lost_peer
 from pipeline.store.model_card import ModelCard
 from pipeline.store.run_folder import steps_in
 
@@ -68,6 +69,11 @@ class CheckpointWriter:
         self._copies: dict[str, Tensor] = {}
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
+        self._saved_at = time.monotonic()
+
+    @property
+    def minutes_since_save(self) -> float:
+        return (time.monotonic() - self._saved_at) / 60
 
     def save(self, step: int, tensors: dict[str, Tensor], from_main: Collection[str] = ()) -> None:
         """Return once the tensors may change again. They are equal on all ranks, but for those named in `from_main`."""
@@ -79,7 +85,7 @@ class CheckpointWriter:
             self._copies[name].copy_(tensors[name].detach(), non_blocking=on_gpu)
         if on_gpu:
             torch.cuda.synchronize()
-        self._writing = self._thread.submit(self._write, step)
+        self._writing, self._saved_at = self._thread.submit(self._write, step), time.monotonic()
 
     def wait(self) -> None:
         """Return once the last checkpoint is on disk, or raise why it is not."""
@@ -111,6 +117,8 @@ class CheckpointWriter:
         except (dcp.CheckpointException, OSError) as error:
             shutil.rmtree(draft, ignore_errors=True)
             cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+            if means_lost_peer(cause):
+                raise cause from None
             raise UserError(
                 f"The checkpoint of step {step} could not be written to {self._folder}: {cause}. Earlier ones are "
                 "intact. Check the free space and permissions there, then run the same command to resume."

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -18,7 +18,7 @@ from pipeline.config.load import PROVENANCE, load_config, read_yaml, to_yaml
 from pipeline.config.schema import Config, settings
 from pipeline.errors import UserError
 from pipeline.files import file_sha256, fingerprint, remove_drafts, require_version, write_bytes
-from pipeline.locks import locked
+from pipeline.locks import is_locked, locked
 from pipeline.store.model_card import SUFFIX
 
 VERSION = 1
@@ -28,6 +28,7 @@ _LIBRARIES = ("torch", "torchvision", "timm", "webdataset", "numpy", "pillow", "
 class Provenance(msgspec.Struct):
     version: int
     run_id: str
+    total_steps: int
     code: str
     libraries: dict[str, str]
     inputs: dict[str, str]  # for each setting that names a file or folder, a hash of what it held
@@ -54,8 +55,29 @@ class RunFolder:
         return self.path / "models"
 
     @property
-    def evaluator_lock(self) -> Path:
-        return self.path / ".evaluator.lock"
+    def batch_picture(self) -> Path:
+        return self.path / "batch.jpg"
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def trainer_lock(self) -> Path:
+        return self.path / ".trainer.lock"
+
+    @property
+    def reporter_lock(self) -> Path:
+        """Held by the evaluator that chooses the best model, writes the report and logs to W&B."""
+        return self.path / ".reporter.lock"
+
+    def scorer_lock(self, step: int) -> Path:
+        return self.path / "eval" / f".step-{step}.lock"
+
+    def state(self, total_steps: int) -> Literal["training", "finished", "stopped"]:
+        if is_locked(self.trainer_lock):
+            return "training"
+        return "finished" if self.model_file(total_steps).exists() else "stopped"
 
     def model_file(self, name: int | str) -> Path:
         """By step, or "last" or "best"."""
@@ -94,19 +116,19 @@ class RunFolder:
         return None if changes else provenance
 
     @contextmanager
-    def held(self, config: Config, inputs: dict[str, str]) -> Iterator[Provenance]:
+    def held(self, config: Config, inputs: dict[str, str], total_steps: int, wait: bool) -> Iterator[Provenance]:
         """Become this run's one trainer, and record the config."""
-        with locked(self.path / ".trainer.lock", wait=False) as held:
+        with locked(self.trainer_lock, wait) as held:
             if not held:
                 raise UserError(f"Another trainer is running in {self.path}. Stop it, or choose another run.dir.")
             earlier = self.check_resumable(config, inputs)
-            remove_drafts(self.path)
             remove_drafts(self.checkpoints_dir)
-            with locked(self.evaluator_lock, wait=False) as no_evaluator:
-                if no_evaluator:  # It may be writing the best model.
+            with locked(self.reporter_lock, wait=False) as no_reporter:
+                if no_reporter:  # It may be writing the best model or the report.
+                    remove_drafts(self.path)
                     remove_drafts(self.models_dir)
             run_id = earlier.run_id if earlier else f"r{uuid.uuid4().hex[:11]}"
-            provenance = Provenance(VERSION, run_id, code_version(), _library_versions(), inputs)
+            provenance = Provenance(VERSION, run_id, total_steps, code_version(), _library_versions(), inputs)
             write_bytes(self.config_file, to_yaml(config, msgspec.to_builtins(provenance)).encode())
             yield provenance
 

@@ -7,6 +7,8 @@ import msgspec
 from pipeline.files import flush_to_disk, write_bytes
 
 Row = dict[str, float]
+LOSS_TERMS = ("box", "x", "y", "w", "h", "objectness", "class")  # Each loss has some of these.
+RATES = ("lr", "backbone_lr")
 
 
 def read_rows(path: Path) -> list[Row]:

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from pipeline.store.results import as_text
 from pipeline.terminal import console
 from pipeline.tracking.metrics_log import Row
 
@@ -15,6 +16,7 @@ class ProgressDisplay:
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[row]}")
         self._bar = Progress(*columns, console=console(), refresh_per_second=2, disable=not sys.stdout.isatty())
         self._task = self._bar.add_task(self._epoch(first_step + 1), total=total_steps, completed=first_step, row="")
+        self._ap = ""
         self._bar.start()
 
     def advance(self, step: int) -> None:
@@ -23,9 +25,13 @@ class ProgressDisplay:
     def show(self, row: Row) -> None:
         left = timedelta(seconds=round(row["seconds_left"]))
         figures = f"loss {row['loss']:.3f}  lr {row['lr']:.1e}  {row['images_per_second']:.1f} images/s  {left} left"
+        figures += self._ap
         if self._bar.disable:
             print(f"step {row['step']}/{self._total_steps}  {self._epoch(int(row['step']))}  {figures}")
         self._bar.update(self._task, row=figures)
+
+    def show_ap(self, step: int, ap: float | None) -> None:
+        self._ap = f"  AP {as_text(ap)} at step {step}"
 
     def close(self) -> None:
         if not self._bar.disable:

@@ -3,47 +3,75 @@
 import os
 import queue
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pipeline.config.schema import TrackingConfig
 from pipeline.tracking.metrics_log import Row
 
+Job = Literal["train", "eval"]
+
 _CONNECT_SECONDS = 20
 _FINISH_SECONDS = 20
+_UPLOAD_SECONDS = 900  # for a model
+
+
+def project_name(configured: str) -> str:
+    return configured or os.environ.get("WANDB_PROJECT", "yolov3")
+
+
+def sweep_trial() -> str:
+    """The id that a sweep's agent gave this trial, if one started it."""
+    return os.environ.get("WANDB_RUN_ID", "") if "WANDB_SWEEP_ID" in os.environ else ""
+
+
+def import_wandb() -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    return wandb
 
 
 class WandbSink:
-    def __init__(self, tracking: TrackingConfig, run_dir: Path, run_id: str, config: dict[str, Any]) -> None:
-        self._tracking, self._run_dir, self._run_id, self._config = tracking, run_dir, run_id, config
-        self._rows: queue.SimpleQueue[Row | None] = queue.SimpleQueue()
+    """The trainer and the evaluator each have a W&B run, in one group: two writers to one run would lose history."""
+
+    def __init__(self, tracking: TrackingConfig, run_dir: Path, run_id: str, config: dict[str, Any], job: Job) -> None:
+        self._tracking, self._run_dir, self._run_id, self._config, self._job = tracking, run_dir, run_id, config, job
+        self._finish_seconds = _UPLOAD_SECONDS if job == "eval" and tracking.upload_model else _FINISH_SECONDS
+        self._work: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
         if tracking.mode != "disabled":
             self._thread.start()
 
     def log(self, row: Row) -> None:
+        self.submit(lambda run: run.log(row))
+
+    def submit(self, work: Callable[[Any], object]) -> None:
+        """Have `work` called with W&B's run, in the background."""
         if self._thread.is_alive():
-            self._rows.put(row)
+            self._work.put(work)
 
     def close(self) -> None:
         if self._thread.is_alive():
-            self._rows.put(None)
-            self._thread.join(_CONNECT_SECONDS + 2 * _FINISH_SECONDS)
+            self._work.put(None)
+            self._thread.join(_CONNECT_SECONDS + _FINISH_SECONDS + self._finish_seconds)
 
     def _serve(self) -> None:
         try:
             run = self._open()
             # W&B's own step starts again in each offline segment and cannot go back after a resume, so plots use ours.
             run.define_metric("*", step_metric="step")
-            for row in iter(self._rows.get, None):
-                run.log(row)
+            for work in iter(self._work.get, None):
+                work(run)
             run.finish()
         except Exception as error:  # Whatever W&B raises, the run goes on.
-            print(f"warning: W&B stopped recording ({error}). metrics.jsonl still has every row.")
+            print(f"warning: W&B stopped recording ({error}). The run folder still has every figure.")
 
     def _open(self) -> Any:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb  # Here, so that the first step does not wait for it.
+        # Tables and artifacts are staged here, so that the run folder has all that a later sync needs.
+        os.environ.setdefault("WANDB_DATA_DIR", str(self._run_dir / "wandb"))
+        wandb = import_wandb()  # Here, so that the first step does not wait for it.
 
         # The config and the metrics are all that leaves the machine: no console, code, diff or list of packages.
         settings = wandb.Settings(
@@ -54,16 +82,20 @@ class WandbSink:
             x_disable_meta=True,
             x_save_requirements=False,
             init_timeout=_CONNECT_SECONDS,
-            finish_timeout=_FINISH_SECONDS,
+            finish_timeout=self._finish_seconds,
         )
-        name = self._tracking.name or self._run_dir.name
+        # In a sweep W&B imposes the trial's id, and looks for the AP there. So evaluation then continues that run.
+        job = "train" if sweep_trial() else self._job
+        name, suffix = self._tracking.name or self._run_dir.name, "" if job == "train" else f"-{job}"
         options: dict[str, Any] = {
-            "project": self._tracking.project or os.environ.get("WANDB_PROJECT", "yolov3"),
+            "project": project_name(self._tracking.project),
             "entity": self._tracking.entity or None,
             "tags": self._tracking.tags or None,
-            "name": name,
-            "id": self._run_id,
-            "job_type": "train",
+            "name": name + suffix,
+            "id": self._run_id + suffix,
+            "group": f"{name[:100]}-{self._run_id}",
+            "job_type": job,
+            "resume": "allow",
             "dir": self._run_dir,
             "config": self._config,
             "settings": settings,
@@ -73,7 +105,7 @@ class WandbSink:
             return wandb.init(mode="disabled")
         if mode == "online" and wandb.login(prompt=False, verify=False):
             try:
-                run = wandb.init(mode="online", resume="allow", **options)
+                run = wandb.init(mode="online", **options)
                 print(f"W&B: {run.url}")
                 return run
             except wandb.Error as error:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from pipeline.errors import UserError
 from pipeline.images import Size
 from pipeline.model.graph import Network, network_input
 from pipeline.runtime.distributed import World
@@ -22,6 +23,14 @@ def replicate(network: Network, world: World, size: Size) -> nn.Module:
     if world.size > 2:
         _settle_buckets(replica, world, size)
     return replica
+
+
+def synchronise_batch_norm(network: Network, world: World) -> None:
+    from timm.layers import convert_sync_batchnorm  # torch's would drop the activations inside timm's BatchNorm.
+
+    if world.device.type != "cuda":
+        raise UserError("train.sync_batch_norm=true works on CUDA only. Set it to false for the CPU.")
+    convert_sync_batchnorm(network)
 
 
 def _settle_buckets(replica: DistributedDataParallel, world: World, size: Size) -> None:

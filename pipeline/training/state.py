@@ -45,6 +45,13 @@ class TrainState:
             "skipped_in_a_row": self.skipped_in_a_row,
         }
 
+    def rates(self) -> dict[str, float]:
+        return {group["name"]: group["lr"] for group in self.optimizer.param_groups}
+
+    def has_finite_weights(self) -> bool:
+        weights = [tensor for tensor in self.network.state_dict().values() if tensor.is_floating_point()]
+        return bool(torch.stack([tensor.sum() for tensor in weights]).isfinite().all())
+
     def statistics_names(self) -> set[str]:
         """BatchNorm statistics differ by rank and do not affect the gradient. Rank 0's are the ones that count."""
         return {f"{copy}.{name}" for name, _ in self.network.named_buffers() for copy in ("network", "average")}

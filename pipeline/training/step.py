@@ -1,8 +1,8 @@
 """One optimizer step on one global batch. Nothing here waits for the GPU."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pipeline.config.schema import Config
 from pipeline.data.batch import Batch, Targets
-from pipeline.loss.assign import Assignment
 from pipeline.loss.losses import GlobalCounts, Loss, Terms
 from pipeline.model.graph import network_input
 from pipeline.runtime.distributed import World
 from pipeline.training.optim import Schedule
 from pipeline.training.state import TrainState
-
-PerImage = TypeVar("PerImage", Targets, Assignment)
 
 
 @dataclass(frozen=True)
@@ -29,6 +26,7 @@ class Stepper:
     config: Config
     world: World
     dtype: torch.dtype
+    compiled_loss: Callable[..., Terms] | None = None
 
     def __call__(self, batch: Batch, step: int) -> Terms:
         """Train on this rank's share of a step. Summed over the ranks, the results are the global batch's."""
@@ -54,9 +52,7 @@ class Stepper:
     def accumulate_gradients(self, batch: Batch) -> Terms:
         count, height, width, _ = batch.images.shape
         grids = self.state.network.grids((width, height), self.world.device)
-        wanted = [self.loss.assign(batch.targets, grid) for grid in grids]
-        positives = self.world.sum(torch.stack([head.positive.sum() for head in wanted]))
-        counts = GlobalCounts(self.config.train.batch_size, positives)
+        counts = GlobalCounts(self.config.train.batch_size, self.world.sum(self.loss.count(batch.targets, grids)))
 
         totals: Terms = {}
         size = self.config.train.micro_batch_size or count
@@ -65,9 +61,8 @@ class Stepper:
             with self._averaging(enabled=part.stop >= count):
                 with torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32):
                     logits = self.replica(network_input(batch.images[part], self.dtype))
-                terms = self.loss(
-                    logits, [_take(head, part) for head in wanted], _take(batch.targets, part), grids, counts
-                )
+                targets = Targets(*(tensor[part] for tensor in batch.targets))
+                terms = (self.compiled_loss or self.loss)(logits, targets, grids, counts)
                 # DDP divides by the number of ranks, and the loss is divided by global counts already.
                 self.state.scaler.scale(terms["loss"] * self.world.size).backward()
             totals = {name: value.detach() + totals.get(name, 0) for name, value in terms.items()}
@@ -90,8 +85,18 @@ class Stepper:
         )
 
 
-def _take(tensors: PerImage, part: slice) -> PerImage:
-    return type(tensors)(*(tensor[part] for tensor in tensors))
+def compiled(stepper: Stepper, backend: str | Callable = "inductor") -> Stepper:
+    """One graph for the network and one for the loss at each input size, whatever the number of boxes."""
+    torch._dynamo.config.recompile_limit = 64  # for multi-scale training
+    stepper.replica.compile(backend=backend, dynamic=False)
+    loss = torch.compile(stepper.loss.__call__, backend=backend, dynamic=False)
+
+    def compiled_loss(logits: list[Tensor], targets: Targets, *others: object) -> Terms:
+        for tensor in targets:
+            torch._dynamo.maybe_mark_dynamic(tensor, 1)
+        return loss(logits, targets, *others)  # type: ignore[arg-type]
+
+    return replace(stepper, compiled_loss=compiled_loss)
 
 
 class _RunningStatistics:

@@ -1,9 +1,11 @@
-"""Means of the loss and the speed over the steps since the last logged row."""
+"""Means of the loss, the speed and the costs, over the ranks and over the steps since the last logged row."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
+import psutil
 import torch
 
 from pipeline.loss.losses import Terms
@@ -17,13 +19,14 @@ class Meter:
 
     def __init__(self, world: World, batch_size: int, total_steps: int) -> None:
         self._world, self._batch_size, self._total_steps = world, batch_size, total_steps
+        self._process = psutil.Process()
         self._reset()
 
     @contextmanager
-    def waiting_for_data(self) -> Iterator[None]:
+    def timing(self, pause: Literal["data", "checkpoint"]) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._data_seconds += time.perf_counter() - start
+        self._pauses[pause] += time.perf_counter() - start
 
     def add(self, terms: Terms) -> None:
         self._names = list(terms)
@@ -32,14 +35,18 @@ class Meter:
 
     def take_row(self, step: int) -> Row:
         """All ranks call this together. It is where the host waits for the GPU."""
-        waited = self._sums.new_tensor([self._data_seconds / self._world.size])
-        *sums, data_seconds = self._world.sum(torch.cat([self._sums, waited])).tolist()
+        on_gpu = self._world.device.type == "cuda"
+        memory = torch.cuda.max_memory_allocated() if on_gpu else self._process.memory_info().rss
+        costs = self._sums.new_tensor([*self._pauses.values(), memory / 1e9]) / self._world.size
+        *sums, data_seconds, checkpoint_seconds, memory_gb = self._world.sum(torch.cat([self._sums, costs])).tolist()
         seconds = time.perf_counter() - self._start
         row = {
             "step": step,
             **{name: total / self._steps for name, total in zip(self._names, sums, strict=True)},
             "images_per_second": self._steps * self._batch_size / seconds,
             "data_wait_share": data_seconds / seconds,
+            "memory_gb": memory_gb,
+            "checkpoint_seconds": checkpoint_seconds,
             "seconds_left": (self._total_steps - step) * seconds / self._steps,
         }
         self._reset()
@@ -47,4 +54,5 @@ class Meter:
 
     def _reset(self) -> None:
         self._sums = torch.zeros((), device=self._world.device)
-        self._steps, self._data_seconds, self._start = 0, 0.0, time.perf_counter()
+        self._steps, self._start = 0, time.perf_counter()
+        self._pauses = {"data": 0.0, "checkpoint": 0.0}

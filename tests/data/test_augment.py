@@ -30,6 +30,14 @@ def test_boxes_stay_on_their_pixels(seed, count, size):
         assert box == pytest.approx([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=1.1)
 
 
+def test_mixup_blends_in_a_fifth_image_with_its_boxes():
+    sources = [source(index, (200, 160)) for index in (0, 0, 0, 0, 2)]
+    canvas, augmenter = np.empty((128, 160, 3), np.uint8), Augmenter(AugmentConfig(mixup=1, **NO_COLOUR), "letterbox")
+    corners, classes = augmenter.draw(canvas, sources, np.random.default_rng(0))
+    left, top, right, bottom = corners[-1].round().astype(int)
+    assert classes[-1] == 2 and 127 <= canvas[top + 2 : bottom - 2, left + 2 : right - 2, 2].min() <= 128
+
+
 @pytest.mark.parametrize("resize", ["letterbox", "stretch"])
 def test_without_augmentation_training_sees_what_evaluation_sees(resize):
     canvas, picture = np.empty((128, 160, 3), np.uint8), source(0, (300, 170))

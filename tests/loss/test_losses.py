@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torchvision.ops import box_iou, complete_box_iou_loss
 
 from pipeline.config.load import load_config
+from pipeline.config.schema import LossConfig
 from pipeline.data.records import CROWD
 from pipeline.loss.losses import GlobalCounts, build_loss
 from pipeline.loss.overlap import complete_iou
@@ -39,9 +40,7 @@ def random_logits(images, heads):
 
 def terms_of(recipe, logits, targets, heads, *overrides):
     loss = build_loss(load_config(recipe, overrides).loss)
-    wanted = [loss.assign(targets, grid) for grid in heads]
-    counts = GlobalCounts(len(targets.boxes), torch.stack([head.positive.sum() for head in wanted]))
-    return loss(logits, wanted, targets, heads, counts)
+    return loss(logits, targets, heads, GlobalCounts(len(targets.boxes), loss.count(targets, heads)))
 
 
 @given(a_box, a_box)
@@ -52,11 +51,11 @@ def test_overlaps_agree_with_torchvision(first, second):
     assert 1 - complete.item() == pytest.approx(complete_box_iou_loss(first, second).item(), abs=1e-4)
 
 
-@given(a_box)
-def test_the_default_gives_any_box_slots_that_can_decode_to_it(box):
-    loss, count = build_loss(load_config("quick").loss), 0
-    for grid in grids(scale_xy=2.0):
-        wanted = loss.assign(targets_of([(1, *box)]), grid)
+@given(a_box, st.sampled_from(["nearby", "dynamic"]))
+def test_the_default_gives_any_box_slots_that_can_decode_to_it(box, assignment):
+    loss, count = build_loss(LossConfig(assignment=assignment)), 0
+    heads = grids(scale_xy=2.0)
+    for grid, wanted in zip(heads, loss.assign(random_logits(1, heads), targets_of([(1, *box)]), heads), strict=True):
         offsets, log_sizes = grid.encode(wanted.boxes)
         decoded = grid.decode(torch.cat([offsets.logit(), log_sizes], dim=-1))[wanted.positive]
         assert torch.allclose(decoded, torch.tensor(box), atol=1e-2)
@@ -65,9 +64,22 @@ def test_the_default_gives_any_box_slots_that_can_decode_to_it(box):
     assert count >= 1
 
 
+def test_the_dynamic_rule_takes_the_slots_that_predict_a_box_best():
+    heads, targets = grids(2.0), targets_of([(1, 40, 30, 72, 66)])
+    nearby = build_loss(LossConfig(assignment="nearby")).assign([], targets, heads)
+    logits = [torch.full((1, grid.slots, 5 + CLASSES), -3.0) for grid in heads]
+    exact = [wanted.positive[0].nonzero()[:count, 0] for wanted, count in zip(nearby, (2, 1), strict=True)]
+    for head, grid, wanted, slots in zip(logits, heads, nearby, exact, strict=True):
+        offsets, log_sizes = grid.encode(wanted.boxes)
+        head[0, slots, :4] = torch.cat([offsets.logit(), log_sizes], dim=-1)[0, slots]
+    chosen = build_loss(LossConfig(assignment="dynamic")).assign(logits, targets, heads)
+    assert [wanted.positive[0].nonzero()[:, 0].tolist() for wanted in chosen] == [slots.tolist() for slots in exact]
+    assert sum(wanted.positive.sum() for wanted in nearby) > 10
+
+
 def test_a_crowd_is_neither_positive_nor_negative():
     grid = grids(2.0)[0]
-    wanted = build_loss(load_config("quick").loss).assign(targets_of([(CROWD, 0, 0, 64, 96)]), grid)
+    (wanted,) = build_loss(LossConfig()).assign(random_logits(1, [grid]), targets_of([(CROWD, 0, 0, 64, 96)]), [grid])
     assert not wanted.positive.any()
     assert torch.equal(wanted.negative[0], grid.slot_cells[:, 0] >= 2)
 

@@ -11,7 +11,8 @@ import yaml
 from pipeline import Detector
 from pipeline.store.model_card import read_header
 from pipeline.store.model_file import load_model
-from support import YOLOV3, assert_same_weights, logged_steps, micro_settings, needs_cuda, stepper_and_stream
+from pipeline.tracking.metrics_log import read_rows
+from support import YOLOV3, assert_same_weights, logged_steps, micro_settings, needs_cuda, run, stepper_and_stream
 
 
 def test_a_run_folder_holds_what_the_docs_say(trained_run):
@@ -86,6 +87,58 @@ def test_divergence_stops_the_run_and_publishes_nothing(shards, refused, tmp_pat
     settings = ["optimizer.name=sgd", "optimizer.lr=1e30", "train.steps=40"]
     assert "diverged" in refused("train", "quick", *micro_settings(shards, "run", *settings))
     assert not (tmp_path / "run/models").exists()
+
+
+def test_weights_that_overflow_are_never_saved(shards, refused, tmp_path):
+    settings = ["optimizer.name=sgd", "optimizer.lr=3e38", "optimizer.weight_decay=100", "checkpoint.every_steps=1"]
+    assert "weights are not finite at step 1" in refused("train", "quick", *micro_settings(shards, "run", *settings))
+    assert not list(tmp_path.glob("run/checkpoints/*"))
+
+
+def test_checkpoints_also_come_by_time_and_their_pause_is_logged(shards, cli, tmp_path):
+    settings = ["train.steps=40", "checkpoint.every_minutes=0.001", "checkpoint.keep=40"]
+    cli("train", "quick", *micro_settings(shards, "run", *settings))
+    assert len(list(tmp_path.glob("run/checkpoints/step-*"))) > 1
+    rows = read_rows(tmp_path / "run/metrics.jsonl")
+    assert sum(row["checkpoint_seconds"] for row in rows) > 0 and all(0.1 < row["memory_gb"] < 20 for row in rows)
+
+
+def test_a_truncated_checkpoint_gives_way_to_the_one_before(run_dir, cli):
+    before = (run_dir / "models/last.safetensors").read_bytes()
+    os.truncate(next(run_dir.glob("checkpoints/step-400/*.distcp")), 1000)
+    assert "step-400 is damaged" in cli("train", run_dir / "config.yaml", f"run.dir={run_dir}")
+    assert (run_dir / "models/last.safetensors").read_bytes() == before
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root to mount")
+def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(shards, cli, refused, tmp_path):
+    def command(name):
+        settings = ["model.name=yolov3-tiny", "train.steps=4", "checkpoint.every_steps=1", "tracking.every_steps=1"]
+        return "train", "quick", *micro_settings(shards, name, *settings)
+
+    cli(*command("roomy"))
+    (disk := tmp_path / "disk").mkdir()
+    one_and_a_half = 3 * next(tmp_path.glob("roomy/checkpoints/*/*.distcp")).stat().st_size // 2
+    run(["mount", "-t", "tmpfs", "-o", f"size={one_and_a_half}", "tmpfs", disk])
+    try:
+        message = refused(*command(disk / "run"))
+        assert "step 2 could not be written" in message and "Earlier ones are intact" in message
+        run(["mount", "-o", "remount,size=2g", disk])
+        assert "Resuming from step 1" in cli(*command(disk / "run"))
+        assert_same_weights(tmp_path / "roomy", disk / "run")
+        assert logged_steps(disk / "run") == [1, 2, 3, 4]
+    finally:
+        run(["umount", "--lazy", disk])
+
+
+def test_running_out_of_memory_names_the_key_to_lower(shards):
+    settings = micro_settings(shards, "run", "model.name=yolov3", "model.size=2048", "train.precision=fp32")
+    printed = run(["prlimit", f"--data={3 * 2**30}", *YOLOV3, "train", "quick", *settings], status=1).stderr
+    assert "Set train.micro_batch_size=" in printed and "Traceback" not in printed
+
+
+def test_synchronised_batch_norm_is_refused_on_a_cpu(shards, refused):
+    assert "CUDA only" in refused("train", "quick", *micro_settings(shards, "run", "train.sync_batch_norm=true"))
 
 
 def test_one_split_gets_a_recorded_hold_out(shards, cli, tmp_path):

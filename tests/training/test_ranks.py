@@ -7,7 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file
 
+from pipeline.model.specs import Dropout
+from pipeline.store.model_file import load_model, save_model
+from pipeline.tracking.metrics_log import read_rows
 from support import YOLOV3, assert_same_weights, logged_steps, micro_settings, run, torchrun, wait_for
 
 
@@ -64,3 +69,44 @@ def test_a_run_that_is_stopped_then_killed_ends_like_an_unbroken_one(shards, tmp
     assert_same_weights(tmp_path / "unbroken", tmp_path / "broken")
     assert logged_steps(tmp_path / "broken") == list(range(1, 151))
     assert not list((tmp_path / "broken").rglob(".partial-*"))
+
+
+def test_a_run_goes_from_2_ranks_to_1_to_3_like_an_unbroken_one(model, shards, tmp_path):
+    def train(name, ranks, *more):
+        exact = ["optimizer.name=sgd", "optimizer.lr=0.01", "train.precision=fp32", "train.freeze_batch_norm=true"]
+        often = ["checkpoint.every_steps=1", "checkpoint.keep=10", "tracking.every_steps=1"]
+        settings = micro_settings(
+            shards, name, "train.steps=10", "model.weights=start.safetensors", *exact, *often, *more
+        )
+        return run(torchrun(ranks, "-m", "pipeline", "train", "quick", *settings)).stdout
+
+    # Dropout draws by rank, so it is left out.
+    card, network = load_model(model)
+    layers = tuple(Dropout(0) if isinstance(layer, Dropout) else layer for layer in card.layers)
+    save_model(tmp_path / "start.safetensors", replace(card, layers=layers), network.state_dict())
+    train("unbroken", 2)
+    moved = shutil.copytree(tmp_path / "unbroken", tmp_path / "moved")
+    for step, ranks, micro_batch in ((3, 1, 3), (6, 3, 2)):
+        for later in range(step + 1, 11):
+            shutil.rmtree(moved / f"checkpoints/step-{later}")
+        assert f"Resuming from step {step}" in train("moved", ranks, f"train.micro_batch_size={micro_batch}")
+    expected, found = (load_file(tmp_path / name / "models/last.safetensors") for name in ("unbroken", "moved"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    assert max((found[name] - tensor).abs().max() for name, tensor in network.state_dict().items()) > 1e-3
+    losses = [[row["loss"] for row in read_rows(tmp_path / name / "metrics.jsonl")] for name in ("unbroken", "moved")]
+    assert (
+        losses[1] == pytest.approx(losses[0], rel=1e-4) and len(set(losses[0])) == 10
+    )  # So the batches were the same.
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_synchronised_batch_norm_makes_two_ranks_start_like_one(shards, tmp_path):
+    for ranks in (1, 2):
+        settings = ["model.name=yolov3-tiny", "train.device=cuda", "train.precision=fp32", "train.sync_batch_norm=true"]
+        run(
+            torchrun(
+                ranks, "-m", "pipeline", "train", "quick", *micro_settings(shards, ranks, *settings, "train.steps=1")
+            )
+        )
+    alone, together = (read_rows(tmp_path / name / "metrics.jsonl")[0]["loss"] for name in "12")
+    assert together == pytest.approx(alone, rel=1e-3)

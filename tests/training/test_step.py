@@ -3,13 +3,18 @@ import itertools
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from pipeline.config.load import load_config
+from pipeline.data.records import CROWD
 from pipeline.data.stream import open_batches
 from pipeline.runtime.distributed import World
 from pipeline.runtime.hardware import choose_dtype
 from pipeline.training.optim import Schedule
-from support import CPU, micro_settings, needs_cuda, stepper_and_stream
+from pipeline.training.step import compiled
+from pipeline.training.throughput import Meter
+from support import CPU, micro_settings, needs_cuda, stepper_and_stream, targets_of
 
 
 def on_a_fixed_batch(shards, *settings, recipe="quick", device=CPU):
@@ -97,6 +102,55 @@ def test_a_non_finite_step_changes_nothing(optimizer, shards):
 def test_precision_follows_the_gpu(generation, dtype, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
     assert choose_dtype("auto", torch.device("cuda")) == dtype
+
+
+@pytest.mark.parametrize("recipe", ["coco", "classic", "paper"])
+def test_the_step_compiles_with_no_break_and_no_recompile_as_box_counts_vary(recipe, shards):
+    def counting(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    stepper, batch = on_a_fixed_batch(shards, "augment.multi_scale=[]", recipe=recipe)
+    eager, graphs = on_a_fixed_batch(shards, "augment.multi_scale=[]", recipe=recipe)[0], []
+    torch.compiler.reset()
+    stepper = compiled(stepper, counting)
+    for step, count in enumerate((5, 0, 1, 40, 300)):
+        boxes = [(n % 3, n % 40, n % 31, n % 40 + 9 + n % 7, n % 31 + 12) for n in range(count)]
+        varied = batch._replace(targets=targets_of(*[boxes + [(CROWD, 0, 0, 20, 20)] * step] * 8))
+        torch.testing.assert_close(stepper(varied, step), eager(varied, step))
+    assert len(graphs) == 2  # the network and the loss
+
+
+@pytest.mark.parametrize("recipe", ["quick", "coco", "classic", "paper"])
+def test_a_step_never_reads_a_value_back(recipe, shards):
+    """On a GPU each of these operations would make the host wait."""
+    waits = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "is_nonzero", "repeat_interleave"}
+    seen = set()
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
+            name = operation.overloadpacket.__name__
+            masked = name.startswith("index") and any(
+                getattr(i, "dtype", 0) == torch.bool for i in tree_leaves(arguments[1:2])
+            )
+            seen.add("masked_select" if masked else name)
+            return operation(*arguments, **options or {})
+
+    stepper, batch = on_a_fixed_batch(shards, "augment.multi_scale=[]", recipe=recipe)
+    meter = Meter(stepper.world, 8, 30)
+    stepper(batch, 0)
+    with Recording():
+        meter.add(stepper(batch, 1))
+    assert "convolution_backward" in seen and not seen & waits
+
+
+@needs_cuda
+def test_a_compiled_step_learns_on_a_gpu(shards):
+    assert_learns(
+        *on_a_fixed_batch(
+            shards, "train.compile=true", "augment.multi_scale=[]", recipe="coco", device=torch.device("cuda", 0)
+        )
+    )
 
 
 @needs_cuda

@@ -1,0 +1,128 @@
+"""Where a model goes wrong, at IoU 0.5: its curves, its best confidence, its confusions and its worst images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from PIL import Image
+
+from pipeline import boxes
+from pipeline.data.records import CROWD, LabelSet, training_boxes
+from pipeline.data.shard_reader import Sample, ShardSet
+from pipeline.evaluation.scoring import Detection, Numbered, distinct_names, hotcoco_evaluation, numbered
+from pipeline.files import published, read_json, write_bytes
+from pipeline.images import fit, fitted_size, load_picture
+from pipeline.store.results import DIAGNOSIS
+
+LEVELS = np.linspace(0, 1, 101)  # of recall in the curves, and of confidence for F1
+_IOU, _WORST_IMAGES, _PICTURE_SIZE = 0.5, 6, (512, 512)
+
+
+class Box(msgspec.Struct):
+    corners: list[float]  # in the saved picture's pixels
+    class_index: int
+    score: float | None = None
+
+
+class WorstImage(msgspec.Struct):
+    file_name: str
+    picture: str  # a small copy, beside the result
+    false_alarms: int
+    misses: int
+    truth: list[Box]
+    predicted: list[Box]
+
+
+class Diagnosis(msgspec.Struct):
+    classes: list[str]
+    precisions: dict[str, list[float]]  # at each level of recall, for the classes that have boxes
+    f1: list[float]  # at each level of confidence, as a mean over those classes
+    best_conf: float
+    confusions: list[tuple[int, int, int]]  # labelled class, predicted class and count; one past the last is none
+    worst: list[WorstImage]
+
+
+def read_diagnosis(folder: Path) -> Diagnosis:
+    return read_json(folder / DIAGNOSIS, Diagnosis, "a diagnosis")
+
+
+def write_diagnosis(truth: LabelSet, found: Sequence[Detection], shards: ShardSet, limit: int, folder: Path) -> None:
+    scene, names = numbered(truth, found), distinct_names(truth)
+    rows, correct = _judged(scene, limit)
+    objects = [
+        (label["image_id"], label["category_id"]) for label in scene.dataset["annotations"] if not label["iscrowd"]
+    ]
+    label_images, label_classes = np.array(objects, int).reshape(-1, 2).T
+
+    precisions, f1_by_class = {}, []
+    for number, count in zip(*np.unique(label_classes, return_counts=True), strict=True):
+        of_class = rows[:, 6] == number
+        precision, f1 = _class_curves(rows[of_class, 5], correct[of_class], count)
+        precisions[names[number - 1]] = precision.round(4).tolist()
+        f1_by_class.append(f1)
+    f1 = np.mean(f1_by_class or [0 * LEVELS], axis=0)
+    best_conf = round(float(LEVELS[len(LEVELS) - 1 - f1[::-1].argmax()]), 2)
+
+    shown = rows[:, 5] >= best_conf
+    rows, correct = rows[shown], correct[shown]
+    matrix = hotcoco_evaluation(scene.dataset, rows).confusion_matrix(_IOU, limit)["matrix"]
+    confusions = [(row, column, int(matrix[row, column])) for row, column in np.argwhere(matrix).tolist()]
+
+    def per_image(numbers: np.ndarray) -> np.ndarray:
+        return np.bincount(numbers.astype(int), minlength=len(scene.images) + 1)[1:]
+
+    false_alarms, misses = per_image(rows[~correct, 0]), per_image(label_images) - per_image(rows[correct, 0])
+    positions = {labels.image_id: position for position, labels in enumerate(truth.images)}
+    worst: list[WorstImage] = []
+    for index in np.argsort(-(false_alarms + misses), kind="stable")[:_WORST_IMAGES]:
+        if false_alarms[index] or misses[index]:
+            (sample,), path = (
+                shards.read(positions[scene.images[index].image_id], 1),
+                folder / f"worst-{len(worst)}.jpg",
+            )
+            drawn = _save_picture(sample, rows[rows[:, 0] == index + 1], shards, path)
+            worst.append(
+                WorstImage(sample.labels.file_name, path.name, int(false_alarms[index]), int(misses[index]), *drawn)
+            )
+    diagnosis = Diagnosis(names, precisions, f1.round(4).tolist(), best_conf, confusions, worst)
+    write_bytes(folder / DIAGNOSIS, msgspec.json.encode(diagnosis))
+
+
+def _judged(scene: Numbered, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """The detections that count, best first, and whether each is correct. Those on a crowd do not count."""
+    rows = scene.rows[np.lexsort((scene.rows[:, 0], -scene.rows[:, 5]))]  # Ties fall as in COCO's AP.
+    evaluation = hotcoco_evaluation(scene.dataset, rows)
+    params = evaluation.params
+    params.maxDets, params.iouThrs, params.areaRng, params.areaRngLbl = [limit], [_IOU], params.areaRng[:1], ["all"]
+    evaluation.params = params
+    evaluation.evaluate()
+    verdicts = evaluation.image_diagnostics(_IOU, score_thr=1)["dt_status"]
+    counted = sorted(verdicts)  # Ids follow the rows, from 1.
+    return rows[np.array(counted, int) - 1], np.array([verdicts[number] == "tp" for number in counted], bool)
+
+
+def _class_curves(scores: np.ndarray, correct: np.ndarray, labelled: int) -> tuple[np.ndarray, np.ndarray]:
+    """The best precision at each recall or above, as COCO takes it, and F1 at each confidence."""
+    hits = np.cumsum(correct)
+    envelope = np.maximum.accumulate((hits / np.arange(1, len(hits) + 1))[::-1])[::-1]
+    kept = np.searchsorted(-scores, -LEVELS, side="right")
+    f1 = 2 * np.append(0, hits)[kept] / (kept + labelled)
+    return np.append(envelope, 0)[np.searchsorted(hits / labelled, LEVELS)], f1
+
+
+def _save_picture(sample: Sample, rows: np.ndarray, shards: ShardSet, path: Path) -> tuple[list[Box], list[Box]]:
+    """Gives the labelled and the predicted boxes on it."""
+    picture = load_picture(sample.image, _PICTURE_SIZE)
+    canvas, placement = fit(picture, fitted_size(picture.size, _PICTURE_SIZE, "letterbox"), "stretch")
+    with published(path) as draft:
+        Image.fromarray(canvas).save(draft, quality=88)
+    corners, classes = training_boxes(sample.labels, shards.manifest.class_of_category)
+    labelled = zip(placement.to_canvas(corners).round(1).tolist(), classes.tolist(), strict=True)
+    predicted = zip(
+        placement.to_canvas(boxes.corners_from_coco(rows[:, 1:5])).round(1).tolist(), rows.tolist(), strict=True
+    )
+    return (
+        [Box(box, index) for box, index in labelled if index != CROWD],
+        [Box(box, int(row[6]) - 1, row[5]) for box, row in predicted],
+    )

@@ -1,0 +1,59 @@
+"""What an evaluator sends to W&B beside its scalars. Images and weights go only when the config asks."""
+
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.schema import TrackingConfig
+from pipeline.evaluation.diagnosis import LEVELS, Box, read_diagnosis
+from pipeline.store.results import Result, figures
+from pipeline.tracking.metrics_log import Row
+
+_CURVE_STRIDE = 5  # 21 points a class keep 1,000 classes well inside a table's limit of rows.
+
+
+def scalars(step: int, result: Result) -> Row:
+    return {"step": step} | {name: value for name, value in figures(result).items() if value is not None}
+
+
+def log_details(step: int, result: Result, folder: Path, tracking: TrackingConfig, wandb_run: Any) -> None:
+    import wandb
+
+    diagnosis = read_diagnosis(folder)
+    points = [
+        [name, recall, precision]
+        for name, curve in diagnosis.precisions.items()
+        for recall, precision in list(zip(LEVELS.round(2).tolist(), curve, strict=True))[::_CURVE_STRIDE]
+    ]
+    curves = wandb.Table(["class", "recall", "precision"], points)
+    details: dict[str, Any] = {
+        "step": step,
+        "per_class": wandb.Table(["class", "AP"], [list(pair) for pair in result["per_class"].items()]),
+        "precision_recall": wandb.plot.line(curves, "recall", "precision", "class", "Precision and recall at IoU 0.5"),
+    }
+    if tracking.upload_images and diagnosis.worst:
+        details["worst_images"] = [
+            wandb.Image(
+                str(folder / image.picture),
+                caption=image.file_name,
+                boxes={
+                    kind: {"box_data": list(map(_overlay, boxes)), "class_labels": dict(enumerate(diagnosis.classes))}
+                    for kind, boxes in (("labelled", image.truth), ("predicted", image.predicted))
+                },
+            )
+            for image in diagnosis.worst
+        ]
+    wandb_run.log(details)
+
+
+def log_model(model: Path, step: int, result: Result, wandb_run: Any) -> None:
+    import wandb
+
+    artifact = wandb.Artifact(f"model-{wandb_run.id}", "model", metadata=scalars(step, result))
+    artifact.add_file(str(model), "model.safetensors")
+    wandb_run.log_artifact(artifact, aliases=["best", f"step-{step}"])
+
+
+def _overlay(box: Box) -> dict[str, Any]:
+    position = dict(zip(("minX", "minY", "maxX", "maxY"), box.corners, strict=True))
+    scores = {} if box.score is None else {"scores": {"confidence": box.score}}
+    return {"position": position, "domain": "pixel", "class_id": box.class_index, **scores}

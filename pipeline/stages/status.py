@@ -1,0 +1,44 @@
+"""`yolov3 status`: runs side by side."""
+
+import sys
+from pathlib import Path
+
+from pipeline.errors import UserError
+from pipeline.store.results import as_text, best_step, run_results
+from pipeline.store.run_folder import RunFolder, identity
+from pipeline.terminal import table_text
+from pipeline.tracking.metrics_log import read_rows
+
+
+def status(paths: list[Path]) -> int:
+    """A folder that is not a run is named, the others are still shown, and the exit status is then 1."""
+    rows, experiments = [], []
+    for path in paths:
+        run = RunFolder(path)
+        try:
+            config, provenance = run.read_config()
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr)
+            continue
+        rows.append([path, run.state(provenance.total_steps), *_progress(run, provenance.total_steps), *_scores(run)])
+        experiments.append(identity(config, provenance.inputs))
+    if rows:
+        differing = [key for key in experiments[0] if any(other[key] != experiments[0][key] for other in experiments)]
+        columns = ["Run", "State", "Step", "Images/s", "Latest AP", "Best AP", *differing]
+        cells = [
+            [*row, *(str(values[key]) for key in differing)] for row, values in zip(rows, experiments, strict=True)
+        ]
+        print(table_text(columns, cells, text_columns=2), end="")
+    return int(len(rows) < len(paths))
+
+
+def _progress(run: RunFolder, total_steps: int) -> tuple[str, str]:
+    last = (read_rows(run.metrics_file) or [{"step": 0}])[-1]
+    return f"{last['step']:,}/{total_steps:,}", f"{last['images_per_second']:.1f}" if last["step"] else "-"
+
+
+def _scores(run: RunFolder) -> list[str]:
+    results = run_results(run)
+    if not results:
+        return ["-", "-"]
+    return [f"{as_text(results[step]['AP'])} at {step:,}" for step in (max(results), best_step(results))]

@@ -1,0 +1,57 @@
+"""The results in a run folder. Each names what it measured, so a change to any of that voids it."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.schema import EvalConfig
+from pipeline.errors import UserError
+from pipeline.files import read_json
+from pipeline.store.model_card import read_header
+from pipeline.store.run_folder import RunFolder
+
+VERSION = 1
+METRICS, DETECTIONS, DIAGNOSIS = "metrics.json", "detections.json", "diagnosis.json"
+
+Result = dict[str, Any]
+
+
+def conditions(data_fingerprint: str, settings: EvalConfig) -> Result:
+    thresholds = {"conf": settings.conf, "iou": settings.iou, "max_detections": settings.max_detections}
+    return {"data_fingerprint": data_fingerprint} | thresholds
+
+
+def of_model(model: Path) -> Result:
+    return {"version": VERSION, "model_sha256": read_header(model).sha256}
+
+
+def standing_result(folder: Path, wanted: Result) -> Result | None:
+    """The result in a folder, if it was measured under these conditions."""
+    try:
+        result = read_json(folder / METRICS, dict, "a result")
+    except (UserError, FileNotFoundError):
+        return None
+    return result if all(result.get(key) == value for key, value in wanted.items()) else None
+
+
+def run_results(run: RunFolder, under: Result | None = None) -> dict[int, Result]:
+    """By step, those that describe the model which is there now. `under` narrows them to certain conditions."""
+    results = {}
+    for step in run.model_steps():
+        with contextlib.suppress(UserError):
+            if result := standing_result(run.result_dir(step), (under or {}) | of_model(run.model_file(step))):
+                results[step] = result
+    return results
+
+
+def best_step(results: dict[int, Result]) -> int:
+    return max(results, key=lambda step: (results[step]["AP"] or 0, step))
+
+
+def figures(result: Result) -> dict[str, float | None]:
+    """COCO's twelve."""
+    return {name: value for name, value in result.items() if name.startswith(("AP", "AR"))}
+
+
+def as_text(figure: float | None) -> str:
+    return "absent" if figure is None else f"{figure:.4f}"

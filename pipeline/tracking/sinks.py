@@ -1,0 +1,42 @@
+"""The places beyond metrics.jsonl that get a run's scalars: W&B, and TensorBoard if it is asked for."""
+
+import importlib.util
+
+import msgspec
+
+from pipeline.config.load import shareable
+from pipeline.config.schema import Config, TrackingConfig
+from pipeline.errors import missing_extra
+from pipeline.store.run_folder import Provenance, RunFolder
+from pipeline.tracking.metrics_log import Row
+from pipeline.tracking.wandb_sink import Job, WandbSink
+
+
+def check_sinks(tracking: TrackingConfig) -> None:
+    if tracking.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise missing_extra("tracking.tensorboard=true", "tensorboard")
+
+
+class Sinks:
+    def __init__(self, config: Config, provenance: Provenance, run: RunFolder, job: Job, resumed_step: int = 0) -> None:
+        check_sinks(config.tracking)
+        described = shareable(config) | {"provenance": msgspec.to_builtins(provenance)}
+        self.wandb = WandbSink(config.tracking, run.path.resolve(), provenance.run_id, described, job)
+        self._board = None
+        if config.tracking.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # The purge hides the steps that a killed trainer logged past its last checkpoint.
+            purge_step = resumed_step + 1 if job == "train" else None
+            self._board = SummaryWriter(run.path / "tensorboard" / job, purge_step=purge_step, max_queue=1000)
+
+    def log(self, row: Row) -> None:
+        self.wandb.log(row)
+        if self._board:
+            for name in row.keys() - {"step"}:
+                self._board.add_scalar(name, row[name], row["step"])
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+        self.wandb.close()

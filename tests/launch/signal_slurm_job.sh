@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Usage: signal_slurm_job.sh RUN SUBMIT-COMMAND...   Warns job 1 as a time limit would, and waits for the queue to empty.
+set -euo pipefail
+run=$1
+shift
+until_true() { until eval "$1"; do ((SECONDS < 240)) || { squeue; tail -n 40 "$run"/logs/*; exit 1; }; sleep 0.2; done; }
+
+"$@"
+until_true '[[ -s $run/metrics.jsonl ]]'
+scancel --batch --signal=USR1 1
+until_true '[[ $(squeue -h -j 1 -o %T) == PENDING ]]'
+scontrol update job 1 StartTime=now # SLURM would hold a requeued job for two minutes.
+until_true '[[ -z $(squeue -h) ]]'
