@@ -48,7 +48,7 @@ lint: $(INSTALLED) ## check style, types and the layering of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(INSTALLED) ## run the benchmarks: DATA=coco-style-dataset [ARGS="names"]
+bench: $(INSTALLED) ## run the benchmarks, beside ultralytics: [DATA=dir] [ARGS="--short names"]
 	$(BIN)/python benchmarks/run.py --data=$(call word_of,DATA) $(value ARGS)
 
 drill: $(INSTALLED) ## kill training at random moments, and check that it ends as if unbroken: [ARGS="--kills 26 --seed 0"]

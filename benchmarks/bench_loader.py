@@ -1,29 +1,43 @@
-"""The mosaic loader on one core, from the tars to padded batches."""
+"""Mosaic batches on one core, against ultralytics: from a dataset that fits in memory, and from one that does not."""
 
 import itertools
 import os
-import sys
 from collections import deque
-from pathlib import Path
+from functools import partial
 
 import torch
 
+import peer
 from pipeline.config.load import load_config
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.storage import Folder
 from pipeline.data.stream import Stream, open_batches
 from pipeline.runtime.hardware import keep_freed_memory
-from timing import seconds, shards_of, spread
+from timing import Side, ratios, repeated, rounds, seconds, shards_of, spread, take_turns, workplace
 
-BATCH, STEPS, ROUNDS = 16, 50, 5
+BATCH, STEPS = 16, 20
 
-shards = ShardSet(Folder(shards_of(*map(Path, sys.argv[1:])) / "val"))
+dataset, scratch = workplace()
+cases = {
+    "small set, the peer with its RAM cache": (dataset, "ram"),
+    "3,000 images, no cache": (repeated(dataset, scratch, train=3000, val=1), False),
+}
+cases = {
+    name: (shards_of(source, scratch), peer.converted(source, scratch / f"{source.name}-yolo"), cache)
+    for name, (source, cache) in cases.items()
+}
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 torch.set_num_threads(1)
 keep_freed_memory()
-for size in (416, 640):
-    stream = Stream(shards, load_config("coco", [f"model.size={size}", f"train.batch_size={BATCH}"]), 32)
-    with open_batches(stream, range(BATCH), 0, 0, torch.device("cpu")) as batches:
-        next(batches)
-        rates = [BATCH * STEPS / seconds(lambda: deque(itertools.islice(batches, STEPS), 0)) for _ in range(ROUNDS)]
-    print(f"mosaic at {size}: {spread(rates, 0)} images/s on one core")
+for (name, (shards, data, cache)), size in itertools.product(cases.items(), (416, 640)):
+    config = load_config("quick", [f"model.size={size}", f"train.batch_size={BATCH}", "train.steps=1000"])
+    with (
+        Side(*peer.command("serve_batches", scratch=scratch, data=data, batch=BATCH, imgsz=size, cache=cache)) as other,
+        open_batches(
+            Stream(ShardSet(Folder(shards / "train")), config, 32), range(BATCH), 0, 0, torch.device("cpu")
+        ) as batches,
+    ):
+        sides = partial(other.time_once, STEPS), partial(seconds, lambda: deque(itertools.islice(batches, STEPS), 0))
+        slow, fast = take_turns(*sides, rounds=rounds(3), warm_up=1)
+    theirs, ours = (spread([BATCH * STEPS / taken for taken in side], 0) for side in (slow, fast))
+    print(f"{name}, at {size}: ultralytics {theirs}, ours {ours} images/s, {ratios(slow, fast)}")

@@ -14,7 +14,7 @@ from pipeline.runtime.distributed import World
 from pipeline.runtime.hardware import choose_device, keep_freed_memory
 from pipeline.stages.plan import plan_run
 from pipeline.stages.train import build_stepper
-from timing import YOLOV3, run, shards_of, spread
+from timing import YOLOV3, run, shards_of, spread, workplace
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from servers import FaultyProxy, FileServer, s3_environment, s3_server, serving
@@ -45,7 +45,7 @@ def compare(name: str, location: str, proxy: FaultyProxy) -> None:
     print(f"{name}: {spread(prompt, 1)} images/s, and {spread(delayed, 1)} delayed: {kept}% kept")
 
 
-dataset, scratch = map(Path, sys.argv[1:])
+dataset, scratch = workplace()
 keep_freed_memory()
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
 with serving(FileServer(shards_of(dataset, scratch))) as url, serving(proxy := FaultyProxy(url)) as proxied:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from pipeline.data.sources.recognise import read_splits
-from timing import YOLOV3, ratios, run, seconds, spread
+from timing import YOLOV3, ratios, run, seconds, spread, workplace
 
 IMAGES, DETECTIONS, ROUNDS = 5000, 100, 3
 PYCOCOTOOLS = """
@@ -49,7 +49,7 @@ def write_files(dataset: Path, labels_file: Path, results_file: Path) -> None:
     results_file.write_text(json.dumps(results))
 
 
-dataset, scratch = map(Path, sys.argv[1:])
+dataset, scratch = workplace()
 files = scratch / "labels.json", scratch / "results.json"
 write_files(dataset, *files)
 slow, fast, printed = [], [], []

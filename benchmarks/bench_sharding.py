@@ -4,7 +4,6 @@ import io
 import json
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -12,27 +11,9 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from pipeline.data.sources.recognise import read_splits
-from timing import YOLOV3, peak_megabytes, seconds
+from timing import YOLOV3, repeated, shards_of, timed_with_peak, workplace
 
 PHOTOS, COCO_IMAGES, COCO_BOXES = 5000, 118_000, 860_000
-
-
-def write_labels(folder: Path, images: list, annotations: list, category_ids: list[int]) -> None:
-    categories = [{"id": kind, "name": f"class {kind}"} for kind in category_ids]
-    labels = {"images": images, "annotations": annotations, "categories": categories}
-    (folder / "instances_train.json").write_bytes(msgspec.json.encode(labels))
-
-
-def repeat_photos(dataset: Path, folder: Path) -> None:
-    split, images, annotations = read_splits(dataset)[-1], [], []
-    folder.mkdir()
-    for number in range(PHOTOS):
-        labels = split.labels.images[number % len(split.labels.images)]
-        (folder / f"{number}.jpg").symlink_to((split.image_dir / labels.file_name).resolve())
-        images.append({"id": number, "file_name": f"{number}.jpg", "width": labels.width, "height": labels.height})
-        annotations += [msgspec.to_builtins(label) | {"image_id": number} for label in labels.annotations]
-    write_labels(folder, images, annotations, split.labels.category_ids)
 
 
 def generate(folder: Path, share: float) -> None:
@@ -48,7 +29,9 @@ def generate(folder: Path, share: float) -> None:
         for n, bbox in enumerate(rng.uniform(4, 240, (round(COCO_BOXES * share), 4)).round(2).tolist())
     ]
     images = [{"id": number, "file_name": f"{number}.jpg", "width": 640, "height": 480} for number in range(count)]
-    write_labels(folder, images, annotations, list(range(80)))
+    categories = [{"id": kind, "name": f"class {kind}"} for kind in range(80)]
+    labels = {"images": images, "annotations": annotations, "categories": categories}
+    (folder / "instances_train.json").write_bytes(msgspec.json.encode(labels))
 
 
 def first_step_seconds(*settings: str) -> float:
@@ -63,40 +46,23 @@ def first_step_seconds(*settings: str) -> float:
     return taken
 
 
-def main(dataset: Path, scratch: Path) -> None:
-    repeat_photos(dataset, scratch / "photos")
-    taken = seconds(lambda: peak_megabytes(*YOLOV3, "shard", scratch / "photos", scratch / "photos-shards"))
-    print(f"{PHOTOS:,} photographs: {PHOTOS / taken:.0f} images/s")
-    shutil.rmtree(scratch / "photos-shards")
+dataset, scratch = workplace()
+taken, _ = timed_with_peak(*YOLOV3, "shard", repeated(dataset, scratch, train=PHOTOS), scratch / "photos-shards")
+print(f"{PHOTOS:,} photographs: {PHOTOS / taken:.0f} images/s")
+shutil.rmtree(scratch / "photos-shards")
 
-    for name, share in (("tenth", 0.1), ("whole", 1)):
-        generate(scratch / name, share)
-        start = time.perf_counter()
-        peak = peak_megabytes(*YOLOV3, "shard", scratch / name, scratch / f"{name}-shards")
-        taken, manifest = (
-            time.perf_counter() - start,
-            json.loads((scratch / f"{name}-shards/train/manifest.json").read_text()),
-        )
-        size = (scratch / name / "instances_train.json").stat().st_size / 1e6
-        counts = f"{manifest['images']:,} images, {manifest['boxes']:,} boxes"
-        print(f"{counts}, {size:.0f} MB of JSON: {taken:.1f} s, {peak:.0f} MB")
+for name, share in (("tenth", 0.1), ("whole", 1)):
+    generate(scratch / name, share)
+    taken, peak = timed_with_peak(*YOLOV3, "shard", scratch / name, scratch / f"{name}-shards")
+    manifest = json.loads((scratch / f"{name}-shards/train/manifest.json").read_text())
+    counts = f"{manifest['images']:,} images, {manifest['boxes']:,} boxes"
+    size = (scratch / name / "instances_train.json").stat().st_size / 1e6
+    print(f"{counts}, {size:.0f} MB of JSON: {taken:.1f} s, {peak:.0f} MB")
 
-    peak_megabytes(*YOLOV3, "shard", dataset, scratch / "given-shards")
-    for name in ("given", "whole"):
-        settings = [f"data.source={scratch / f'{name}-shards'}", f"run.dir={scratch / f'{name}-run'}"]
-        start, resume = first_step_seconds(*settings), first_step_seconds(*settings)
-        peak = peak_megabytes(
-            *YOLOV3,
-            "train",
-            "quick",
-            *settings[:1],
-            f"run.dir={scratch / f'{name}-long'}",
-            "train.steps=200",
-            "tracking.mode=disabled",
-        )
-        print(
-            f"{name} set: first step after {start:.1f} s, or {resume:.1f} s on a resume; {peak:.0f} MB over 200 steps"
-        )
-
-
-main(*map(Path, sys.argv[1:]))
+for name, shards in (("given", shards_of(dataset, scratch)), ("whole", scratch / "whole-shards")):
+    source, folder = f"data.source={shards}", f"run.dir={scratch / f'{name}-run'}"
+    start, resume = first_step_seconds(source, folder), first_step_seconds(source, folder)
+    _, peak = timed_with_peak(
+        *YOLOV3, "train", "quick", source, f"{folder}-long", "train.steps=200", "tracking.mode=disabled"
+    )
+    print(f"{name} set: first step after {start:.1f} s, or {resume:.1f} s on a resume; {peak:.0f} MB over 200 steps")

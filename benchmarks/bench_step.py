@@ -17,11 +17,16 @@ from pipeline.stages.plan import plan_run
 from pipeline.stages.train import build_stepper
 from timing import Side, ratios, seconds, shards_of, spread, take_turns
 
-BATCH, ROUNDS = 8, 5
+BATCH, ROUNDS = 8, 3
 
 
 def step_function(side: str, shards: Path) -> Callable[[], object]:
-    overrides = [f"data.train={shards / 'train'}", "model.size=416", f"train.batch_size={BATCH}"]
+    overrides = [
+        f"data.train={shards / 'train'}",
+        "model.size=416",
+        "augment.multi_scale=[]",
+        f"train.batch_size={BATCH}",
+    ]
     plan, world = plan_run(load_config("coco", overrides), "coco", 1), World(choose_device("auto"))
     stream = Stream(plan.train, plan.config, 32)
     with open_batches(stream, range(BATCH), 0, 0, world.device) as batches:
@@ -63,7 +68,7 @@ def main(dataset: Path, scratch: Path) -> None:
         Side(sys.executable, __file__, "plain", shards) as plain,
         Side(sys.executable, __file__, "ours", shards) as ours,
     ):
-        slow, fast = take_turns(plain, ours, rounds=ROUNDS, warm_up=2)
+        slow, fast = take_turns(plain.time_once, ours.time_once, rounds=ROUNDS, warm_up=1)
     print(f"plain fp32  {spread([BATCH / taken for taken in slow])} images/s")
     print(f"ours        {spread([BATCH / taken for taken in fast])} images/s, {ratios(slow, fast)}")
 

@@ -11,19 +11,28 @@ from pathlib import Path
 import psutil
 
 from pipeline.data.scenes import write_scenes
+from pipeline.store.model_card import read_header
 from pipeline.tracking.metrics_log import read_rows
 
+ROOT = Path(__file__).parent.parent
 FAULTS = ("worker", "loader worker", "agent", "during a save", "during publishing")
-STEPS_PER_KILL, PATIENCE_SECONDS = 12, 200
+STEPS_PER_KILL, PATIENCE_SECONDS = 40, 200
 SETTINGS = [
-    *("model.size=64", "train.batch_size=4", "train.device=cpu", "data.workers=1", "run.restarts=1000"),
+    *(
+        f"model.name={ROOT / 'tests/micro.cfg'}",
+        "model.size=64",
+        "train.batch_size=4",
+        "train.device=cpu",
+        "data.workers=1",
+        "run.restarts=1000",
+    ),
     *("checkpoint.every_steps=3", "eval.every_steps=4", "tracking.every_steps=1", "tracking.mode=disabled"),
 ]
 
 
 def start(scratch: Path, run: Path, ranks: int, steps: int, *more: str) -> psutil.Popen:
     """Evaluation is left out, as a batch job leaves it."""
-    launcher = [sys.executable, Path(__file__).parent.parent / "launch/train.py", "--batch-job", f"--nodes={ranks}"]
+    launcher = [sys.executable, ROOT / "launch/train.py", "--batch-job", f"--nodes={ranks}"]
     folders = [f"--data={scratch / 'scenes'}", f"--run={run}", f"data.shards_dir={scratch}"]
     with run.with_suffix(".log").open("w") as log:
         return psutil.Popen([*launcher, *folders, *SETTINGS, f"train.steps={steps}", *more], stdout=log, stderr=log)
@@ -37,7 +46,7 @@ def strike(
         while not condition():
             if job.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"The job ended or hung before the fault '{fault}':\n{run.with_suffix('.log').read_text()}")
-            time.sleep(0.005)
+            time.sleep(0.0005)
 
     def new_loaders() -> list[psutil.Process]:
         time.sleep(0.1)
@@ -60,9 +69,10 @@ def strike(
     if fault == "during publishing":
         victim = next(loader.parent() for loader in loaders if loader.parent().environ()["RANK"] == "0")
         wait_for(lambda: any(run.glob("models/.partial-*")))
-    time.sleep(rng.uniform(0, 0.02 if fault.startswith("during") else 0.3))
+    time.sleep(rng.uniform(0, 0.001 if fault.startswith("during") else 0.1))
     victim.kill()
-    print(f"  {fault}, at step {len(read_rows(run / 'metrics.jsonl'))}", flush=True)
+    drafts = len(list(run.glob("*/.partial-*")))
+    print(f"  {fault}, at step {len(read_rows(run / 'metrics.jsonl'))}, leaving {drafts} half written", flush=True)
 
 
 def children(parent: psutil.Process) -> list[psutil.Process]:
@@ -83,7 +93,7 @@ def drill(scratch: Path, ranks: int, kills: int, rng: random.Random) -> bool:
     finally:
         if job.poll() is None:
             job.kill()
-    weights = {(run / "models/last.safetensors").read_bytes() for run in (unbroken, broken)}
+    weights = {read_header(run / "models/last.safetensors").sha256 for run in (unbroken, broken)}
     once = [row["step"] for row in read_rows(broken / "metrics.jsonl")] == list(range(1, steps + 1))
     verdict = f"{'the same' if len(weights) == 1 else 'OTHER'} weights, and {'each' if once else 'NOT each'} step once"
     print(f"{kills} kills on {ranks} ranks: {verdict}")

@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -7,7 +8,23 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import msgspec
+
+from pipeline.data.sources.recognise import read_splits
+from pipeline.files import write_json
+
 YOLOV3 = [sys.executable, "-m", "pipeline"]
+IS_SHORT = bool(os.environ.get("BENCH_SHORT"))
+PHOTOS = Path(os.environ["BENCH_PHOTOS"]) if os.environ.get("BENCH_PHOTOS") else None
+
+
+def workplace() -> tuple[Path, Path]:
+    """The dataset, and a scratch folder that all the benchmarks of a run share."""
+    return Path(sys.argv[1]).resolve(), Path(sys.argv[2])
+
+
+def rounds(full: int) -> int:
+    return 2 if IS_SHORT else full
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -30,18 +47,40 @@ def run(*command: object) -> str:
     return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def peak_megabytes(*command: object) -> float:
-    """The largest resident size of a command. A go-between starts it, as a child inherits its parent's peak."""
+def timed_with_peak(*command: object) -> tuple[float, float]:
+    """A command's seconds and largest megabytes. A go-between starts it, as a child inherits its parent's peak."""
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    return int(run(sys.executable, "-c", measure, *command)) * 1024 / 1e6
+    start, kilobytes = time.perf_counter(), int(run(sys.executable, "-c", measure, *command))
+    return time.perf_counter() - start, kilobytes * 1024 / 1e6
 
 
 def shards_of(dataset: Path, scratch: Path) -> Path:
-    run(*YOLOV3, "shard", dataset, scratch / "shards")
-    return scratch / "shards"
+    run(*YOLOV3, "shard", dataset, out := scratch / f"{dataset.name}-shards")
+    return out
+
+
+def repeated(dataset: Path, scratch: Path, **counts: int) -> Path:
+    """A dataset with so many images in each split, which are links to the validation images of the given one."""
+    folder = scratch / "-".join(map(str, ["repeated", *counts.values()]))
+    source = next(split for split in read_splits(dataset) if split.name == "val")
+    categories = [
+        {"id": kind, "name": name} for kind, name in zip(source.labels.category_ids, source.labels.classes, strict=True)
+    ]
+    for split, count in counts.items():
+        (folder / split).mkdir(parents=True)
+        images, annotations = [], []
+        for number in range(count):
+            labels = source.labels.images[number % len(source.labels.images)]
+            (folder / split / f"{number}.jpg").symlink_to((source.image_dir / labels.file_name).resolve())
+            images.append({"id": number, "file_name": f"{number}.jpg", "width": labels.width, "height": labels.height})
+            for label in labels.annotations:
+                annotations.append(msgspec.to_builtins(label) | {"id": len(annotations) + 1, "image_id": number})
+        described = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+        write_json(folder / "annotations" / f"instances_{split}.json", described)
+    return folder
 
 
 class Side(subprocess.Popen):
@@ -50,11 +89,11 @@ class Side(subprocess.Popen):
     def __init__(self, *command: object) -> None:
         super().__init__(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def time_once(self, request: str) -> float:
+    def time_once(self, request: object = "") -> float:
         print(request, file=self.stdin, flush=True)
         return float(self.stdout.readline())
 
 
-def take_turns(*sides: Side, rounds: int, warm_up: int, request: str = "") -> list[tuple[float, ...]]:
-    timings = [[side.time_once(request) for side in sides] for _ in range(warm_up + rounds)]
+def take_turns(*sides: Callable[[], float], rounds: int, warm_up: int) -> list[tuple[float, ...]]:
+    timings = [[side() for side in sides] for _ in range(warm_up + rounds)]
     return list(zip(*timings[warm_up:], strict=True))

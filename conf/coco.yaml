@@ -7,14 +7,13 @@ augment:
   mosaic_until: 0.95
   scale: 0.5
   multi_scale: [448, 832]
-loss:
-  assignment: dynamic
 optimizer:
   name: nesterov
   lr: 0.01
   weight_decay: 0.0005
   clip_norm: 35
 schedule:
+  name: cosine
   final: 0.05
 train:
   epochs: 300

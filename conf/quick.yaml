@@ -3,8 +3,8 @@ model:
   name: yolov3-tiny
   size: 320
 optimizer:
-  name: adamw
-  lr: 0.002
+  name: muon
+  lr: 0.003
 train:
   epochs: 30
   batch_size: 8

@@ -21,13 +21,13 @@ from pipeline.runtime.preemption import stop_requests
 from places import Place, output_of
 
 _FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "WANDB_", "HF_", "AWS_", "OMP_NUM_THREADS")
-_REJOIN_SECONDS = 30
+_REJOIN_SECONDS = 45  # The others take about half a minute to give a node up and go on.
 _LOG_LINES_SHOWN = 30
 
 
 class Node:
     def __init__(self, place: Place, orders: Orders, log: Path) -> None:
-        self.place, self.orders, self.log, self.started = place, orders, log, time.monotonic()
+        self.place, self.orders, self.log = place, orders, log
         with log.open("ab") as errors:
             self._log_start = errors.tell()
             # In a session of its own, so that Ctrl-C reaches it once, through us.
@@ -107,16 +107,16 @@ class Job:
 
     def _watch(self, nodes: list[Node], stop_requested: threading.Event) -> list[Node]:
         """Return when the job cannot or need not go on, with the nodes that had ended by themselves."""
-        missed: set[Node] = set()
+        ended_at: dict[Node, float] = {}
         while not stop_requested.wait(0.05):
             ended = [node for node in nodes if node.process.poll() is not None]
             if len(nodes) - len(ended) < self.count.least or any(map(_ends_the_job, ended)):
                 return ended
             for node in ended:
-                if node not in missed and len(missed) <= self.restarts:
+                if all(earlier.place is not node.place for earlier in ended_at):
                     print(f"warning: {node.place.name} has left, and the others go on. See {node.log}", file=sys.stderr)
-                    missed.add(node)
-                if node.process.returncode != GAVE_UP and time.monotonic() - node.started > _REJOIN_SECONDS:
+                away = time.monotonic() - ended_at.setdefault(node, time.monotonic())
+                if node.process.returncode != GAVE_UP and away > _REJOIN_SECONDS:
                     _stop([node])
                     nodes[nodes.index(node)] = Node(node.place, node.orders, node.log)
         return []

@@ -88,31 +88,28 @@ class LossConfig:
     negatives: float = setting(1.0, "Weight of negatives within the objectness term", 0)
     classes: float = setting(1.0, "Weight of the class term", 0)
     ignore_iou: float = setting(0.5, "`classic` and `paper`: a slot that overlaps a box by more is no negative", 0, 1)
-    assignment: Literal["nearby", "dynamic"] = setting(
-        "nearby", "`default`: all slots near a box's centre are positives, or the few that predict it best (SimOTA)"
-    )
     anchor_ratio: float = setting(4.0, "`default`: an anchor takes boxes whose sides are within this factor", 1)
 
 
 @dataclass
 class OptimizerConfig:
     name: Literal["sgd", "nesterov", "adam", "adamw", "amsgrad", "rmsprop", "muon"] = setting(
-        "adamw", "The update rule"
+        "muon", "The update rule; `muon` is for convolutions, and leaves the rest to AdamW"
     )
-    lr: float = setting(0.002, "Peak learning rate", 0)
+    lr: float = setting(0.003, "Peak learning rate", 0)
     backbone_lr: float | None = setting(None, "Peak rate of the backbone; by default `optimizer.lr`", 0)
     momentum: float = setting(0.9, "Momentum, or the first beta of the Adam family", 0, 0.9999)
-    weight_decay: float = setting(0.05, "Decoupled in `adamw`; added to the gradient in the others", 0)
+    weight_decay: float = setting(0.05, "Decoupled in `adamw` and `muon`; added to the gradient in the others", 0)
     decay_all: bool = setting(False, "Decay biases and BatchNorm too, not only weights")
     clip_norm: float = setting(10.0, "Largest gradient norm; 0 for no clipping", 0)
 
 
 @dataclass
 class ScheduleConfig:
-    name: Literal["cosine", "step", "multistep"] = setting("cosine", "How the rate decays")
+    name: Literal["linear", "cosine", "step", "multistep"] = setting("linear", "How the rate decays")
     warmup_steps: int | None = setting(None, "Steps of warm-up; by default a tenth of the run, up to 2,000", 0)
     warmup_power: float = setting(1.0, "The rate climbs as this power of the step", 0)
-    final: float = setting(0.01, "`cosine`: the last rate, as a share of the peak", 0, 1)
+    final: float = setting(0.01, "`linear` and `cosine`: the last rate, as a share of the peak", 0, 1)
     factor: float = setting(0.1, "`step` and `multistep`: what each drop multiplies the rate by", 0, 1)
     every_epochs: int = setting(20, "`step`: epochs between drops", 1)
     milestones: list[float] = setting([0.8, 0.9], "`multistep`: shares of the run at which the rate drops", 0, 1)

@@ -5,7 +5,7 @@ import signal
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any
 
@@ -28,6 +28,7 @@ from pipeline.images import Size, load_picture
 _MOSAIC_OFFSETS = (0, 1, 4, 6)
 _MIXUP_OFFSET = 3
 _READERS = 8
+_KEPT_IMAGES, _KEPT_BYTES = 1000, 256 * 2**20  # A dataset this small is decoded once, as far as the bytes allow.
 
 _Part = tuple[torch.Tensor, list[Labels]]
 
@@ -60,7 +61,8 @@ class Stream:
         """The images and labels of some slots, step after step."""
         # Its threads are daemons, so a stalled read cannot keep the process from exiting.
         with closing(ThreadPool(min(_READERS, len(slots)))) as readers:
-            lanes = [self._pictures(self._windows(slot, first_step, readers)) for slot in slots]
+            decoder = _Decoder(self, room_bytes=_KEPT_BYTES * (len(self.shards) <= _KEPT_IMAGES))
+            lanes = [decoder.pictures(self._windows(slot, first_step, readers)) for slot in slots]
             yield from self._augmented(lanes, slots, first_step)
 
     def _augmented(self, lanes: list[Iterator[LabelledPicture]], slots: range, first_step: int) -> Iterator[_Part]:
@@ -86,25 +88,42 @@ class Stream:
         requests = (readers.apply_async(self._read, [window]) for window in self.order.windows(slot, first_step))
         return (request for request, _ in itertools.pairwise(itertools.chain([next(requests)], requests)))
 
-    def _read(self, window: Window) -> deque[Sample]:
+    def _read(self, window: Window) -> deque[tuple[int, Sample]]:
         samples = [sample for first, count in window.runs() for sample in self.shards.read(first, count)]
-        return deque(samples[position] for position in window.served)
+        return deque((window.stored[position], samples[position]) for position in window.served)
 
-    def _pictures(self, windows: Iterator[AsyncResult]) -> Iterator[LabelledPicture]:
-        model, scales = self.config.model, self.config.augment.multi_scale
-        largest_input = self._with_longer_side(scales[1]) if scales else model.input_size
-        class_of_category = self.shards.manifest.class_of_category
-        for request in windows:
-            samples = request.get()
-            while samples:
-                sample = samples.popleft()  # Its bytes go once it is decoded.
-                picture = load_picture(sample.image, largest_input, model.resize)
-                yield LabelledPicture(picture, *training_boxes(sample.labels, class_of_category))
+    @property
+    def largest_input(self) -> Size:
+        scales = self.config.augment.multi_scale
+        return self._with_longer_side(scales[1]) if scales else self.config.model.input_size
 
     def _with_longer_side(self, side: int) -> Size:
         size = self.config.model.input_size
         width, height = (max(1, round(length * side / max(size) / self.stride)) * self.stride for length in size)
         return width, height
+
+
+@dataclass
+class _Decoder:
+    stream: Stream
+    room_bytes: int
+    _kept: dict[int, LabelledPicture] = field(default_factory=dict)
+
+    def pictures(self, windows: Iterator[AsyncResult]) -> Iterator[LabelledPicture]:
+        class_of_category = self.stream.shards.manifest.class_of_category
+        for request in windows:
+            samples = request.get()
+            while samples:
+                number, sample = samples.popleft()  # Its bytes go once it is decoded.
+                yield self._kept.get(number) or self._decode(number, sample, class_of_category)
+
+    def _decode(self, number: int, sample: Sample, class_of_category: dict[int, int]) -> LabelledPicture:
+        picture = load_picture(sample.image, self.stream.largest_input, self.stream.config.model.resize)
+        decoded = LabelledPicture(picture, *training_boxes(sample.labels, class_of_category))
+        if picture.pixels.nbytes <= self.room_bytes:
+            self._kept[number] = decoded
+            self.room_bytes -= picture.pixels.nbytes
+        return decoded
 
 
 @contextmanager

@@ -15,35 +15,34 @@ from pipeline.model.head import Grid, centres_and_sizes
 from pipeline.model.specs import BOX_FIELDS
 
 _FIT_LEVELS = 2**16
-_MOST_POSITIVES = 10  # for one box, in the dynamic rule
+_MOST_POSITIVES = 10  # for one box, in the default rule
+BOX_WEIGHT = 4  # What the positives of one box weigh together there. A negative weighs 1.
 
 
 class Assignment(NamedTuple):
     positive: Tensor  # (images, slots)
+    weight: Tensor  # (images, slots), of each positive's errors, and 0 elsewhere
     negative: Tensor  # (images, slots); a slot that is neither is ignored
     boxes: Tensor  # (images, slots, 4), meaningful where positive
     classes: Tensor  # (images, slots, classes), true for each wanted class
 
 
-def assign_nearby(targets: Targets, grid: Grid, anchor_ratio: float) -> Assignment:
-    """Every anchor of about the box's shape, in every cell that can reach its centre. The closest box wins a slot."""
-    slots, offsets = _slots_nearby(targets, grid, anchor_ratio)
-    return _best_box_wins(targets, grid, slots, (1 - offsets)[..., None].expand_as(slots))
-
-
 @torch.no_grad()
 def assign_dynamic(logits: list[Tensor], targets: Targets, grids: list[Grid], anchor_ratio: float) -> list[Assignment]:
-    """SimOTA (Ge et al., arXiv 2107.08430): of the slots nearby, in all heads, those that predict the box best.
+    """The default, after SimOTA (arXiv 2107.08430): of the slots nearby, in all heads, those that predict a box best.
 
-    A box gets as many as its best IoUs add up to, and at least one. The box that a slot predicts best wins it.
+    A box gets as many as its best IoUs add up to, and at least one. They share one weight, so that a small box counts as
+    much as a large one. The box that a slot predicts best wins it.
     """
-    nearby = [_slots_nearby(targets, grid, anchor_ratio)[0] for grid in grids]
+    nearby = [_slots_nearby(targets, grid, anchor_ratio) for grid in grids]
     measured = [_agreement(head, targets, grid, slots) for head, grid, slots in zip(logits, grids, nearby, strict=True)]
     overlaps, merits = (torch.cat([head[kind].flatten(2) for head in measured], dim=2) for kind in (0, 1))
     wanted = overlaps.topk(min(_MOST_POSITIVES, overlaps.shape[2])).values.sum(-1, keepdim=True).long().clamp(min=1)
     least_merit = merits.sort(descending=True).values.gather(2, wanted - 1)[..., None]
     return [
-        _best_box_wins(targets, grid, torch.where(merit >= least_merit, slots, grid.slots), merit)
+        _best_box_wins(
+            targets, grid, torch.where(merit >= least_merit, slots, grid.slots), merit, BOX_WEIGHT / wanted[..., 0]
+        )
         for grid, slots, (_, merit) in zip(grids, nearby, measured, strict=True)
     ]
 
@@ -58,8 +57,8 @@ def _agreement(logits: Tensor, targets: Targets, grid: Grid, slots: Tensor) -> t
     return overlaps, torch.where(claimed, overlaps * scores ** (1 / 6), -1)  # The paper's cost is -3 log of this.
 
 
-def _slots_nearby(targets: Targets, grid: Grid, anchor_ratio: float) -> tuple[Tensor, Tensor]:
-    """Claims on the four cells round a box's centre, and how far each cell's middle is from it, in cells."""
+def _slots_nearby(targets: Targets, grid: Grid, anchor_ratio: float) -> Tensor:
+    """Every anchor of about the box's shape, in those of the four cells round its centre that can reach it."""
     centres, sizes = centres_and_sizes(targets.boxes)
     ratios = sizes[:, :, None] / grid.all_anchors
     misfit = torch.maximum(ratios, 1 / ratios).amax(-1)
@@ -72,14 +71,15 @@ def _slots_nearby(targets: Targets, grid: Grid, anchor_ratio: float) -> tuple[Te
     offsets = (in_cells - cells - 0.5).abs().amax(-1)
     on_grid = ((cells >= 0) & (cells < grid.shape)).all(-1)
     reaches = on_grid & ((offsets <= 0.5) | (offsets < 0.5 + grid.reach))
-    return _slots(grid, cells, reaches[..., None] & suits[:, :, None] & targets.present[..., None, None]), offsets
+    return _slots(grid, cells, reaches[..., None] & suits[:, :, None] & targets.present[..., None, None])
 
 
-def _best_box_wins(targets: Targets, grid: Grid, slots: Tensor, fit: Tensor) -> Assignment:
-    """`fit` rates each claim from 0 to 1. Slots inside a crowd are not negatives."""
+def _best_box_wins(targets: Targets, grid: Grid, slots: Tensor, fit: Tensor, weights: Tensor) -> Assignment:
+    """`fit` rates each claim from 0 to 1, and `weights` are by box. Slots inside a crowd are not negatives."""
     positive, owners = _owners(grid, slots, (fit * _FIT_LEVELS).long().clamp(0))
     classes = targets.classes.gather(1, owners)[..., None] == torch.arange(grid.spec.classes, device=slots.device)
-    return Assignment(positive, ~positive & ~_in_crowd(targets, grid), _boxes_of(targets, owners), classes)
+    negative = ~positive & ~_in_crowd(targets, grid)
+    return Assignment(positive, weights.gather(1, owners) * positive, negative, _boxes_of(targets, owners), classes)
 
 
 def assign_best_per_head(targets: Targets, grid: Grid, ignore_iou: float) -> Assignment:
@@ -109,7 +109,9 @@ def _last_box_wins(targets: Targets, grid: Grid, anchors: Tensor) -> Assignment:
     count = grid.spec.classes
     classes = positive.new_zeros(len(slots), (grid.slots + 1) * count)
     classes.scatter_(1, (slots * count + targets.classes[..., None, None]).flatten(1), True)
-    return Assignment(positive, ~positive, _boxes_of(targets, owners), classes.unflatten(1, (-1, count))[:, :-1])
+    return Assignment(
+        positive, positive.float(), ~positive, _boxes_of(targets, owners), classes.unflatten(1, (-1, count))[:, :-1]
+    )
 
 
 def _slots_at_own_cell(targets: Targets, grid: Grid, anchors: Tensor) -> Tensor:

@@ -18,7 +18,6 @@ from pipeline.loss.assign import Assignment
 from pipeline.model.head import Grid, centres_and_sizes
 
 Terms = dict[str, Tensor]
-_POSITIVES_PER_BOX = 8  # About. The true number may depend on predictions, and a divisor is needed before them.
 
 
 class GlobalCounts(NamedTuple):
@@ -53,20 +52,18 @@ class Loss(ABC):
 
 
 class DefaultLoss(Loss):
-    """CIoU, with objectness trained toward the IoU so that a score ranks boxes by their quality. Per positive."""
+    """CIoU, with objectness trained toward the IoU so that a score ranks boxes by their quality. Per box."""
 
     def assign(self, logits: list[Tensor], targets: Targets, grids: list[Grid]) -> list[Assignment]:
-        if self.config.assignment == "dynamic":
-            return assign.assign_dynamic(logits, targets, grids, self.config.anchor_ratio)
-        return [assign.assign_nearby(targets, grid, self.config.anchor_ratio) for grid in grids]
+        return assign.assign_dynamic(logits, targets, grids, self.config.anchor_ratio)
 
     def head_terms(self, logits: Tensor, wanted: Assignment, grid: Grid, counts: GlobalCounts, head: int) -> Terms:
         box, quality = terms.overlap_error(logits, wanted, grid)
-        positives = _POSITIVES_PER_BOX * counts.labels.clamp(min=counts.images)  # Backgrounds alone must not explode.
+        weight = assign.BOX_WEIGHT * counts.labels.clamp(min=counts.images)  # Backgrounds alone must not explode.
         return {
-            "box": box / positives,
-            "objectness": terms.objectness_error(logits, wanted, self.config.negatives, quality) / positives,
-            "class": terms.class_error(logits, wanted) / positives,
+            "box": box / weight,
+            "objectness": terms.objectness_error(logits, wanted, self.config.negatives, quality) / weight,
+            "class": terms.class_error(logits, wanted) / weight,
         }
 
 

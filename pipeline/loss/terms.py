@@ -14,7 +14,7 @@ from pipeline.model.specs import BOX_FIELDS
 def overlap_error(logits: Tensor, wanted: Assignment, grid: Grid) -> tuple[Tensor, Tensor]:
     """1 - CIoU over the positives, and each slot's IoU with its box."""
     complete, plain = complete_iou(grid.decode(logits), wanted.boxes)
-    return ((1 - complete) * wanted.positive).sum(), plain.detach()
+    return ((1 - complete) * wanted.weight).sum(), plain.detach()
 
 
 def coordinate_errors(logits: Tensor, wanted: Assignment, grid: Grid, weight: Tensor | float = 1.0) -> Tensor:
@@ -29,11 +29,9 @@ def objectness_error(logits: Tensor, wanted: Assignment, negatives_weight: float
     """Cross-entropy toward `goal` on positives, and toward 0 on negatives."""
     objectness = logits[..., 4]
     toward_zero = softplus(objectness)
-    return (
-        (toward_zero - goal * objectness) * wanted.positive + negatives_weight * toward_zero * wanted.negative
-    ).sum()
+    return ((toward_zero - goal * objectness) * wanted.weight + negatives_weight * toward_zero * wanted.negative).sum()
 
 
 def class_error(logits: Tensor, wanted: Assignment) -> Tensor:
     errors = cross_entropy(logits[..., BOX_FIELDS:], wanted.classes.to(logits.dtype), reduction="none")
-    return (errors.sum(-1) * wanted.positive).sum()
+    return (errors.sum(-1) * wanted.weight).sum()

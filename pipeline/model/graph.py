@@ -13,6 +13,7 @@ from pipeline.model.shapes import output_shapes
 from pipeline.model.specs import BOX_FIELDS, Layers
 
 _OBJECT_PRIOR = 0.01
+_HEAD_GAIN = 0.1  # Random weights at full size would drown the priors.
 
 
 class Network(nn.Module):
@@ -73,7 +74,9 @@ class Network(nn.Module):
         """Begin by predicting "rarely an object, and any class", so that early steps are not spent learning it."""
         for index, head in self.heads.items():
             block: Any = self.blocks[index - 1]
-            bias = (block.norm if block.spec.batch_norm else block.conv).bias.view(len(head.mask), -1)
+            output = block.norm if block.spec.batch_norm else block.conv
+            output.weight *= _HEAD_GAIN
+            bias = output.bias.view(len(head.mask), -1)
             bias[:, :4] = 0
             bias[:, 4] = math.log(_OBJECT_PRIOR / (1 - _OBJECT_PRIOR))
             bias[:, BOX_FIELDS:] = -math.log(head.classes)

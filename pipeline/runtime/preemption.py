@@ -5,7 +5,7 @@ import select
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from pipeline.errors import STOP_REPORT, tell_launcher
 from pipeline.runtime import environment
@@ -40,7 +40,8 @@ def exit_with_parents() -> None:
     def watch() -> None:
         while os.getppid() == agent:
             if select.select(lifeline, [], [], 0.5)[0]:
-                os.kill(agent, signal.SIGKILL)  # It would start us again, for nobody.
+                with suppress(ProcessLookupError):
+                    os.kill(agent, signal.SIGKILL)  # It would start us again, for nobody.
                 break
         os._exit(1)
 

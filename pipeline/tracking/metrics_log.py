@@ -8,7 +8,7 @@ from pipeline.files import flush_to_disk, write_bytes
 
 Row = dict[str, float]
 LOSS_TERMS = ("box", "x", "y", "w", "h", "objectness", "class")  # Each loss has some of these.
-RATES = ("lr", "backbone_lr")
+RATES = ("lr", "backbone_lr", "bias_lr", "backbone_bias_lr")
 
 
 def read_rows(path: Path) -> list[Row]:

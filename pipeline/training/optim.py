@@ -9,8 +9,10 @@ from torch.optim import Optimizer
 
 from pipeline.config.schema import OptimizerConfig, ScheduleConfig
 from pipeline.model.graph import Network
+from pipeline.training.muon import Muon
 
 _LONGEST_DEFAULT_WARMUP = 2000
+_BIAS_RATE_FACTOR = 5  # Biases and BatchNorm have far to go, and must keep up with the kernels under Muon.
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,11 @@ class Schedule:
             warmup = min(self.total_steps // 10, _LONGEST_DEFAULT_WARMUP)
         if step < warmup:
             return ((step + 1) / warmup) ** config.warmup_power
+        progress = (step - warmup) / max(1, self.total_steps - 1 - warmup)
         match config.name:
+            case "linear":
+                return config.final + (1 - config.final) * (1 - progress)
             case "cosine":
-                progress = (step - warmup) / max(1, self.total_steps - 1 - warmup)
                 return config.final + (1 - config.final) * (1 + math.cos(math.pi * progress)) / 2
             case "step":
                 return config.factor ** (step // (config.every_epochs * self.steps_per_epoch))
@@ -36,23 +40,31 @@ class Schedule:
                 return config.factor ** sum(step >= round(share * self.total_steps) for share in config.milestones)
 
 
-def build_optimizer(network: Network, config: OptimizerConfig) -> Optimizer:
+def build_optimizer(network: Network, config: OptimizerConfig, dtype: torch.dtype) -> Optimizer:
     """Each group carries its `peak_lr`, and the `name` under which its rate is logged."""
     in_backbone = set(network.backbone.parameters())
+    in_heads = {parameter for index in network.heads for parameter in network.blocks[index - 1].parameters()}
     backbone_lr = config.lr if config.backbone_lr is None else config.backbone_lr
-    groups: dict[tuple[bool, bool], dict[str, Any]] = {}
-    for parameter in network.parameters():
-        if parameter.requires_grad:
-            backbone, decays = parameter in in_backbone, config.decay_all or parameter.ndim > 1
-            name, peak = ("backbone_lr", backbone_lr) if backbone else ("lr", config.lr)
-            group = {"name": name, "peak_lr": peak, "weight_decay": config.weight_decay * decays, "params": []}
-            groups.setdefault((backbone, decays), group)["params"].append(parameter)
-    optimizer = _optimizer(list(groups.values()), config)
+    groups: dict[tuple, dict[str, Any]] = {}
+    for parameter in filter(lambda parameter: parameter.requires_grad, network.parameters()):
+        name, peak = ("backbone_lr", backbone_lr) if parameter in in_backbone else ("lr", config.lr)
+        if config.name == "muon" and parameter.ndim == 1:
+            name, peak = name.replace("lr", "bias_lr"), peak * _BIAS_RATE_FACTOR
+        # The filters of a head, or of a depthwise convolution, have nothing to gain from being orthogonal.
+        mixes_channels = parameter.ndim == 4 and parameter.shape[1] > 1 and parameter not in in_heads
+        group = {
+            "name": name,
+            "peak_lr": peak,
+            "weight_decay": config.weight_decay * (config.decay_all or parameter.ndim > 1),
+            "orthogonal": config.name == "muon" and mixes_channels,
+        }
+        groups.setdefault(tuple(group.values()), group | {"params": []})["params"].append(parameter)
+    optimizer = _optimizer(list(groups.values()), config, dtype)
     _create_state(optimizer)
     return optimizer
 
 
-def _optimizer(groups: list[dict[str, Any]], config: OptimizerConfig) -> Optimizer:
+def _optimizer(groups: list[dict[str, Any]], config: OptimizerConfig, dtype: torch.dtype) -> Optimizer:
     momentum, betas = config.momentum, (config.momentum, 0.999)
     match config.name:
         case "sgd" | "nesterov":
@@ -61,6 +73,8 @@ def _optimizer(groups: list[dict[str, Any]], config: OptimizerConfig) -> Optimiz
             return torch.optim.Adam(groups, lr=0, betas=betas, amsgrad=config.name == "amsgrad", fused=True)
         case "adamw":
             return torch.optim.AdamW(groups, lr=0, betas=betas, fused=True)
+        case "muon":
+            return Muon(groups, (momentum, 0.99), torch.float32 if dtype == torch.float16 else dtype)
         case "rmsprop":
             return torch.optim.RMSprop(groups, lr=0, momentum=momentum, foreach=True)  # It has no fused form.
 

@@ -25,7 +25,7 @@ class TrainState:
         # Only fp16 needs its loss scaled. But the scaler also skips a non-finite step with no wait for the GPU,
         # so the other precisions use one whose scale stays at 1.
         scaler = torch.amp.GradScaler(device.type, init_scale=1024.0 if dtype == torch.float16 else 1.0)
-        optimizer = build_optimizer(network, config.optimizer)
+        optimizer = build_optimizer(network, config.optimizer, dtype)
         average = WeightAverage(network, config.train.average_decay)
         return cls(network, optimizer, average, scaler, torch.zeros((), dtype=torch.int64, device=device))
 

@@ -48,7 +48,11 @@ def test_slots_and_seeds_draw_differently_even_from_one_image(dataset, edit_labe
 def test_an_image_is_decoded_once_for_its_four_mosaics(shards, monkeypatch):
     decoded, load = [], stream_module.load_picture
     monkeypatch.setattr(stream_module, "load_picture", lambda *arguments: decoded.append(1) or load(*arguments))
-    batches(shards / "train", steps=30)
+    kept = batches(shards / "train", steps=30)
+    assert len(decoded) == 131  # A small dataset is decoded once in all.
+    decoded.clear()
+    monkeypatch.setattr(stream_module, "_KEPT_IMAGES", 130)
+    assert_same(batches(shards / "train", steps=30), kept)
     assert len(decoded) == 8 * (30 + 6)
 
 

@@ -8,6 +8,6 @@ until_true() { until eval "$1"; do ((SECONDS < 240)) || { squeue; tail -n 40 "$r
 "$@"
 until_true '[[ -s $run/metrics.jsonl ]]'
 scancel --batch --signal=USR1 1
-until_true '[[ $(squeue -h -j 1 -o %T) == PENDING ]]'
-scontrol update job 1 StartTime=now # SLURM would hold a requeued job for two minutes.
+until_true '[[ $(squeue -h -j 1 -o %r) == BeginTime ]]'
+scontrol update job 1 StartTime=now+3 # SLURM would hold a requeued job for two minutes.
 until_true '[[ -z $(squeue -h) ]]'

@@ -51,9 +51,9 @@ def test_overlaps_agree_with_torchvision(first, second):
     assert 1 - complete.item() == pytest.approx(complete_box_iou_loss(first, second).item(), abs=1e-4)
 
 
-@given(a_box, st.sampled_from(["nearby", "dynamic"]))
-def test_the_default_gives_any_box_slots_that_can_decode_to_it(box, assignment):
-    loss, count = build_loss(LossConfig(assignment=assignment)), 0
+@given(a_box)
+def test_the_default_gives_any_box_slots_that_can_decode_to_it(box):
+    loss, count = build_loss(LossConfig()), 0
     heads = grids(scale_xy=2.0)
     for grid, wanted in zip(heads, loss.assign(random_logits(1, heads), targets_of([(1, *box)]), heads), strict=True):
         offsets, log_sizes = grid.encode(wanted.boxes)
@@ -64,17 +64,17 @@ def test_the_default_gives_any_box_slots_that_can_decode_to_it(box, assignment):
     assert count >= 1
 
 
-def test_the_dynamic_rule_takes_the_slots_that_predict_a_box_best():
-    heads, targets = grids(2.0), targets_of([(1, 40, 30, 72, 66)])
-    nearby = build_loss(LossConfig(assignment="nearby")).assign([], targets, heads)
+def test_the_default_takes_the_nearby_slots_that_predict_a_box_best():
+    heads, box = grids(2.0), (44.0, 36.0, 76.0, 72.0)
     logits = [torch.full((1, grid.slots, 5 + CLASSES), -3.0) for grid in heads]
-    exact = [wanted.positive[0].nonzero()[:count, 0] for wanted, count in zip(nearby, (2, 1), strict=True)]
-    for head, grid, wanted, slots in zip(logits, heads, nearby, exact, strict=True):
-        offsets, log_sizes = grid.encode(wanted.boxes)
+    # By row, column and anchor: three slots that can reach the centre, and one far away.
+    exact, far = [[(1 * 4 + 1) * 3 + 1, (2 * 4 + 2) * 3 + 2], [(3 * 8 + 3) * 2 + 1]], 0
+    for head, grid, slots in zip(logits, heads, exact, strict=True):
+        offsets, log_sizes = grid.encode(torch.tensor(box).expand(1, grid.slots, 4))
         head[0, slots, :4] = torch.cat([offsets.logit(), log_sizes], dim=-1)[0, slots]
-    chosen = build_loss(LossConfig(assignment="dynamic")).assign(logits, targets, heads)
-    assert [wanted.positive[0].nonzero()[:, 0].tolist() for wanted in chosen] == [slots.tolist() for slots in exact]
-    assert sum(wanted.positive.sum() for wanted in nearby) > 10
+        head[0, far, 4:] = 9
+    chosen = build_loss(LossConfig()).assign(logits, targets_of([(1, *box)]), heads)
+    assert [wanted.positive[0].nonzero()[:, 0].tolist() for wanted in chosen] == exact
 
 
 def test_a_crowd_is_neither_positive_nor_negative():

@@ -52,7 +52,7 @@ def test_resuming_with_other_settings_or_data_shows_the_difference(shards, cli, 
     message = refused(
         "train", "quick", *micro_settings(shards, "run", "optimizer.lr=0.5", f"data.train={shards / 'val'}")
     )
-    assert "optimizer.lr: 0.002 -> 0.5" in message and "data.train: content" in message
+    assert "optimizer.lr: 0.003 -> 0.5" in message and "data.train: content" in message
     assert (tmp_path / "run/config.yaml").read_text() == before
     assert "already" in cli("train", "quick", *micro_settings(shutil.copytree(shards, tmp_path / "moved"), "run"))
     assert "already" in cli("train", "run/config.yaml")
@@ -104,10 +104,10 @@ def test_checkpoints_also_come_by_time_and_their_pause_is_logged(shards, cli, tm
 
 
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(run_dir, cli):
-    before = (run_dir / "models/last.safetensors").read_bytes()
+    before = read_header(run_dir / "models/last.safetensors")
     os.truncate(next(run_dir.glob("checkpoints/step-400/*.distcp")), 1000)
     assert "step-400 is damaged" in cli("train", run_dir / "config.yaml", f"run.dir={run_dir}")
-    assert (run_dir / "models/last.safetensors").read_bytes() == before
+    assert read_header(run_dir / "models/last.safetensors") == before
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root to mount")

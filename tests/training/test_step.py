@@ -11,6 +11,7 @@ from pipeline.data.records import CROWD
 from pipeline.data.stream import open_batches
 from pipeline.runtime.distributed import World
 from pipeline.runtime.hardware import choose_dtype
+from pipeline.training.muon import Muon
 from pipeline.training.optim import Schedule
 from pipeline.training.step import compiled
 from pipeline.training.throughput import Meter
@@ -34,8 +35,8 @@ def assert_learns(stepper, batch):
 @pytest.mark.parametrize(
     "setting",
     [f"optimizer.name={name} optimizer.lr=0.03" for name in ("sgd", "nesterov")]
-    + [f"optimizer.name={name}" for name in ("adam", "adamw", "amsgrad", "rmsprop")]
-    + [f"schedule.name={name}" for name in ("step", "multistep", "cosine")]
+    + [f"optimizer.name={name}" for name in ("adam", "adamw", "amsgrad", "rmsprop", "muon")]
+    + [f"schedule.name={name}" for name in ("step", "multistep", "cosine", "linear")]
     + ["model.size=[96,64]", "train.precision=fp32", "train.precision=bf16", "train.precision=fp16"],
 )
 def test_each_option_lowers_the_loss(setting, shards):
@@ -55,7 +56,8 @@ def test_schedules_have_their_published_shapes():
         [1 / 16, 1, 1, 0.1, 0.1, 0.01]
     )
     assert factors("classic", 1000, 0, 199, 200, 400) == pytest.approx([1, 1, 0.1, 0.01])
-    assert factors("quick", 1001, 49, 100, 550, 1000) == pytest.approx([0.5, 1, 0.505, 0.01])
+    assert factors("quick", 1001, 49, 100, 325, 1000) == pytest.approx([0.5, 1, 0.7525, 0.01])
+    assert factors("coco", 1001, 49, 100, 400, 1000) == pytest.approx([0.5, 1, 0.7625, 0.05])
 
 
 def test_the_backbone_has_its_own_rate_and_only_weights_decay(shards):
@@ -63,8 +65,20 @@ def test_the_backbone_has_its_own_rate_and_only_weights_decay(shards):
     backbone = set(state.network.backbone.parameters())
     for group in state.optimizer.param_groups:
         for parameter in group["params"]:
-            assert (group["peak_lr"] == 0.5) == (parameter in backbone)
+            assert group["peak_lr"] == (0.5 if parameter in backbone else 0.003) * (5 if parameter.ndim == 1 else 1)
             assert (group["weight_decay"] > 0) == (parameter.ndim == 4)
+
+
+def test_muon_steps_by_about_as_much_in_every_direction():
+    torch.manual_seed(0)
+    kernel = torch.nn.Parameter(torch.zeros(128, 32, 3, 3).to(memory_format=torch.channels_last))
+    optimizer = Muon([{"params": [kernel], "orthogonal": True, "lr": 1.0}], (0.9, 0.99), torch.float32)
+    gradient = torch.randn_like(kernel) * torch.logspace(0, -1, 64).repeat(2)[:, None, None, None]
+    kernel.grad = gradient.clone()
+    optimizer.step()
+    sizes = torch.linalg.svdvals(kernel.detach().reshape(2, 64, -1))
+    assert sizes.max() < 2 * sizes.min() and kernel.square().mean().sqrt().item() == pytest.approx(0.2, rel=0.2)
+    assert (kernel * gradient).sum((1, 2, 3)).max() < 0
 
 
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(shards, model):
@@ -77,7 +91,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(shards, model):
     assert not torch.equal(stepper.state.network.blocks[12].conv.weight, before.blocks[12].conv.weight)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop", "muon"])
 def test_a_non_finite_step_changes_nothing(optimizer, shards):
     stepper, batch = on_a_fixed_batch(shards, f"optimizer.name={optimizer}", "optimizer.clip_norm=0")
 

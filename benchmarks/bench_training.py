@@ -1,0 +1,64 @@
+"""Training from the command line, against ultralytics: images a second, the wait for the first step, and memory."""
+
+import itertools
+import subprocess
+import time
+
+import psutil
+import torch
+
+import peer
+from timing import YOLOV3, ratios, rounds, run, shards_of, spread, workplace
+
+ON_GPU = torch.cuda.is_available()
+# The recipe, the size, the batch, the steps that are left out, and those that are timed.
+CASES = {
+    "yolov3-tiny": ("quick", 320, 64, 30, 100) if ON_GPU else ("quick", 320, 16, 2, rounds(5)),
+    "yolov3": ("coco", 416, 64, 30, 100) if ON_GPU else ("coco", 416, 4, 1, rounds(3)),
+}
+
+
+def watch(command: list[str], warm_up: int, steps: int) -> tuple[float, list[float], float]:
+    """Seconds to the first step, seconds of each timed step, and the peak megabytes of all its processes."""
+    ends, peak, start = [], 0.0, time.perf_counter()
+    with psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as trainer:
+        for _ in itertools.islice((line for line in trainer.stdout if line.startswith("step ")), warm_up + steps):
+            ends.append(time.perf_counter())
+            if len(ends) == warm_up + steps - 1:
+                peak = sum(map(peak_megabytes, family := [trainer, *trainer.children(recursive=True)]))
+        for process in filter(psutil.Process.is_running, family):
+            process.kill()
+    return ends[0] - start, [after - before for before, after in itertools.pairwise(ends[warm_up - 1 :])], peak
+
+
+def peak_megabytes(process: psutil.Process) -> float:
+    with open(f"/proc/{process.pid}/status") as status:  # noqa: PTH123
+        return next((int(line.split()[1]) * 1024 / 1e6 for line in status if line.startswith("VmHWM")), 0)
+
+
+dataset, scratch = workplace()
+shards, data = shards_of(dataset, scratch), peer.converted(dataset, scratch / f"{dataset.name}-yolo")
+for name, (recipe, size, batch, warm_up, steps) in CASES.items():
+    network = {"model": f"{name}.yaml", "scratch": scratch, "imgsz": size}
+    their_flops = float(run(*peer.command("flops", **network)).split()[-1])
+    our_flops = run(*YOLOV3, "summary", name, f"--size={size}").split()[-4]
+    print(f"{name} at {size}, batch {batch}; GFLOPs with 80 classes: ultralytics {their_flops:.1f}, ours {our_flops}")
+    settings = [f"data.source={shards}", f"model.size={size}", f"train.batch_size={batch}", "augment.multi_scale=[]"]
+    settings += ["train.steps=5000", "tracking.every_steps=1", "tracking.mode=offline"]
+    for precision, amp in {"auto": {}, "fp32": {"amp": False}}.items():
+        theirs = peer.command("train", **network, **amp, data=data, batch=batch, steps=warm_up + steps)
+        ours = [
+            *YOLOV3,
+            "train",
+            recipe,
+            *settings,
+            f"train.precision={precision}",
+            f"run.dir={scratch / name / precision}",
+        ]
+        timings = []
+        for side, command in (("ultralytics", theirs), ("ours", ours)):
+            first, durations, peak = watch(command, warm_up, steps)
+            rate = spread([batch / taken for taken in durations])
+            print(f"  {precision}, {side}: {rate} images/s, first step at {first:.1f} s, {peak:.0f} MB")
+            timings.append(durations)
+        print(f"  {precision}: {ratios(*timings)}")

@@ -1,0 +1,140 @@
+"""ultralytics, the peer. It is AGPL, so it gets an environment of its own, and is only ever called.
+
+Imported, this prepares that environment and the peer's copy of a dataset. Run there, it does one piece of work.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+ENVIRONMENT = Path(__file__).parent.parent / ".peers" / "ultralytics"
+VERSION = "8.4.190"
+
+
+def command(work: str, **options: object) -> list[str]:
+    from importlib.metadata import version
+
+    from timing import run
+
+    if not (ENVIRONMENT / "bin" / "yolo").exists():
+        run(sys.executable, "-m", "venv", ENVIRONMENT)
+        same_torch = [f"{name}=={version(name)}" for name in ("torch", "torchvision")]
+        run(
+            ENVIRONMENT / "bin/python",
+            "-m",
+            "pip",
+            "install",
+            f"ultralytics=={VERSION}",
+            "faster-coco-eval",
+            *same_torch,
+        )
+    return [str(ENVIRONMENT / "bin/python"), __file__, work, json.dumps(options, default=str)]
+
+
+def converted(dataset: Path, folder: Path) -> Path:
+    """The same images and boxes as YOLO text files, and the file that describes them. Images are named by position."""
+    from pipeline.data.records import CROWD, training_boxes
+    from pipeline.data.sources.recognise import read_splits
+
+    for split in [] if folder.exists() else read_splits(dataset):
+        images, texts = folder / "images" / split.name, folder / "labels" / split.name
+        images.mkdir(parents=True), texts.mkdir(parents=True)
+        class_of_category = {category: index for index, category in enumerate(split.labels.category_ids)}
+        for position, labels in enumerate(split.labels.images):
+            (images / f"{position}.jpg").symlink_to((split.image_dir / labels.file_name).resolve())
+            corners, classes = training_boxes(labels, class_of_category)
+            relative = corners / ((labels.width, labels.height) * 2)
+            rows = [
+                f"{kind} {(left + right) / 2} {(top + bottom) / 2} {right - left} {bottom - top}\n"
+                for kind, (left, top, right, bottom) in zip(classes, relative, strict=True)
+                if kind != CROWD
+            ]
+            (texts / f"{position}.txt").write_text("".join(rows))
+        described = {"path": str(folder), "train": "images/train", "val": "images/val", "names": split.labels.classes}
+        (folder / "data.yaml").write_text(json.dumps(described))
+    return folder / "data.yaml"
+
+
+def load(model: str, scratch: str):
+    """With all the threads: by itself it would leave a core idle."""
+    os.environ.update(YOLO_OFFLINE="true", YOLO_VERBOSE="false", YOLO_CONFIG_DIR=scratch)
+    import torch
+    from ultralytics import YOLO
+    from ultralytics.utils import torch_utils
+
+    torch_utils.NUM_THREADS = len(os.sched_getaffinity(0))
+    torch.set_num_threads(torch_utils.NUM_THREADS)
+    return YOLO(model)
+
+
+def train(model: str, scratch: str, steps: int = 0, **settings: object) -> None:
+    """To the end, with its one validation; or for `steps`, printing a line after each."""
+    import torch
+
+    def step_done(trainer) -> None:
+        nonlocal steps
+        print(f"step {trainer.loss.item()}", flush=True)
+        if not (steps := steps - 1):
+            os._exit(0)
+
+    network = load(model, scratch)
+    if steps:
+        network.add_callback("on_train_batch_end", step_done)
+    best = {
+        "cache": "ram",
+        "val": False,
+        "plots": False,
+        "pretrained": False,
+        "deterministic": False,
+        "save_json": True,
+    }
+    best["amp"] = "bf16" if torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported() else False
+    if torch.cuda.is_available():
+        best["workers"] = len(os.sched_getaffinity(0))
+    network.train(**best | settings, nbs=settings["batch"], project=scratch, exist_ok=True)
+
+
+def validate(model: str, scratch: str, **settings: object) -> None:
+    print(load(model, scratch).val(**settings, save_json=True, plots=False, project=scratch).results_dict)
+
+
+def flops(model: str, scratch: str, imgsz: int) -> None:
+    network = load(model, scratch).model
+    from ultralytics.utils.torch_utils import get_flops
+
+    print(get_flops(network, imgsz))
+
+
+def serve_predictions(model: str, scratch: str, photos: list[str], imgsz: int) -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr
+    network = load(model, scratch)
+    for batch in map(int, sys.stdin):
+        start = time.perf_counter()
+        for first in range(0, len(photos), batch):
+            network.predict(photos[first : first + batch], imgsz=imgsz, batch=batch, verbose=False)
+        print((time.perf_counter() - start) / len(photos), file=answers, flush=True)
+
+
+def serve_batches(scratch: str, data: str, batch: int, **settings: object) -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr
+    load("yolov3-tiny.yaml", scratch)
+    from ultralytics.cfg import get_cfg
+    from ultralytics.data import build_yolo_dataset
+    from ultralytics.data.utils import check_det_dataset
+
+    described = check_det_dataset(data)
+    samples = build_yolo_dataset(get_cfg(overrides=settings), described["train"], batch, described)
+    position = 0
+    for steps in map(int, sys.stdin):
+        start = time.perf_counter()
+        for _ in range(steps):
+            samples.collate_fn([samples[(position + slot) % len(samples)] for slot in range(batch)])
+            position += batch
+        print(time.perf_counter() - start, file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    works = {work.__name__: work for work in (train, validate, flops, serve_predictions, serve_batches)}
+    works[sys.argv[1]](**json.loads(sys.argv[2]))
