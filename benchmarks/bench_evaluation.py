@@ -47,6 +47,5 @@ slow, their_peak = timed_with_peak(
     *peer.command("validate", model=their_model, scratch=scratch, data=data, imgsz=320, batch=16, max_det=100)
 )
 fast, our_peak = timed_with_peak(*YOLOV3, "eval", pending)
-print(
-    f"{IMAGES:,} images: ultralytics {slow:.0f} s, {their_peak:.0f} MB; ours {fast:.0f} s, {our_peak:.0f} MB; {slow / fast:.2f}x"
-)
+print(f"{IMAGES:,} images: ultralytics {slow:.0f} s, {their_peak:.0f} MB", end="; ")
+print(f"ours {fast:.0f} s, {our_peak:.0f} MB; {slow / fast:.2f}x")

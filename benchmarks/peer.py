@@ -90,9 +90,8 @@ def train(model: str, scratch: str, steps: int = 0, **settings: object) -> None:
         "deterministic": False,
         "save_json": True,
     }
-    best["amp"] = "bf16" if torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported() else False
-    if torch.cuda.is_available():
-        best["workers"] = len(os.sched_getaffinity(0))
+    if torch.cuda.is_available():  # It refuses bf16 on a CPU.
+        best |= {"amp": "bf16", "workers": len(os.sched_getaffinity(0))}
     network.train(**best | settings, nbs=settings["batch"], project=scratch, exist_ok=True)
 
 

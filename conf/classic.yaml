@@ -14,6 +14,7 @@ augment: # colour only
 loss:
   name: classic
   box: 2.5
+  classes: 1
   negatives: 0.5
   ignore_iou: 0.5
 optimizer:

@@ -7,6 +7,8 @@ augment:
   mosaic_until: 0.95
   scale: 0.5
   multi_scale: [448, 832]
+loss:
+  classes: 1
 optimizer:
   name: nesterov
   lr: 0.01

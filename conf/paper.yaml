@@ -15,6 +15,7 @@ augment:
 loss:
   name: paper
   box: 1
+  classes: 1
   ignore_iou: 0.7
 optimizer:
   name: sgd

@@ -4,7 +4,7 @@ model:
   size: 320
 optimizer:
   name: muon
-  lr: 0.003
+  lr: 0.006
 train:
   epochs: 30
   batch_size: 8

@@ -10,6 +10,6 @@ run_cap: 20
 parameters:
   data.source: { value: scenes }
   train.epochs: { value: 10 }
-  optimizer.lr: { distribution: log_uniform_values, min: 0.0005, max: 0.01 }
+  optimizer.lr: { distribution: log_uniform_values, min: 0.001, max: 0.02 }
   augment.scale: { min: 0.1, max: 0.6 }
   loss.box: { values: [2.5, 5, 10] }

@@ -86,7 +86,7 @@ class LossConfig:
     box: float = setting(5.0, "Weight of the box terms", 0)
     objectness: float = setting(1.0, "Weight of the objectness term", 0)
     negatives: float = setting(1.0, "Weight of negatives within the objectness term", 0)
-    classes: float = setting(1.0, "Weight of the class term", 0)
+    classes: float = setting(2.0, "Weight of the class term", 0)
     ignore_iou: float = setting(0.5, "`classic` and `paper`: a slot that overlaps a box by more is no negative", 0, 1)
     anchor_ratio: float = setting(4.0, "`default`: an anchor takes boxes whose sides are within this factor", 1)
 
@@ -96,7 +96,7 @@ class OptimizerConfig:
     name: Literal["sgd", "nesterov", "adam", "adamw", "amsgrad", "rmsprop", "muon"] = setting(
         "muon", "The update rule; `muon` is for convolutions, and leaves the rest to AdamW"
     )
-    lr: float = setting(0.003, "Peak learning rate", 0)
+    lr: float = setting(0.006, "Peak learning rate", 0)
     backbone_lr: float | None = setting(None, "Peak rate of the backbone; by default `optimizer.lr`", 0)
     momentum: float = setting(0.9, "Momentum, or the first beta of the Adam family", 0, 0.9999)
     weight_decay: float = setting(0.05, "Decoupled in `adamw` and `muon`; added to the gradient in the others", 0)

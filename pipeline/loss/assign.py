@@ -31,8 +31,8 @@ class Assignment(NamedTuple):
 def assign_dynamic(logits: list[Tensor], targets: Targets, grids: list[Grid], anchor_ratio: float) -> list[Assignment]:
     """The default, after SimOTA (arXiv 2107.08430): of the slots nearby, in all heads, those that predict a box best.
 
-    A box gets as many as its best IoUs add up to, and at least one. They share one weight, so that a small box counts as
-    much as a large one. The box that a slot predicts best wins it.
+    A box gets as many as its best IoUs add up to, and at least one. They share one weight, so that a small box counts
+    as much as a large one. The box that a slot predicts best wins it.
     """
     nearby = [_slots_nearby(targets, grid, anchor_ratio) for grid in grids]
     measured = [_agreement(head, targets, grid, slots) for head, grid, slots in zip(logits, grids, nearby, strict=True)]

@@ -52,7 +52,7 @@ def test_resuming_with_other_settings_or_data_shows_the_difference(shards, cli, 
     message = refused(
         "train", "quick", *micro_settings(shards, "run", "optimizer.lr=0.5", f"data.train={shards / 'val'}")
     )
-    assert "optimizer.lr: 0.003 -> 0.5" in message and "data.train: content" in message
+    assert "optimizer.lr: 0.006 -> 0.5" in message and "data.train: content" in message
     assert (tmp_path / "run/config.yaml").read_text() == before
     assert "already" in cli("train", "quick", *micro_settings(shutil.copytree(shards, tmp_path / "moved"), "run"))
     assert "already" in cli("train", "run/config.yaml")
