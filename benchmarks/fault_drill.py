@@ -51,9 +51,9 @@ def strike(
     def new_loaders() -> list[psutil.Process]:
         time.sleep(0.1)
         generation = [job]
-        for _ in ("node", "agent", "worker", "loader"):
+        for _ in ("node", "agent", "worker"):
             generation = [child for parent in generation for child in children(parent)]
-        return [loader for loader in generation if loader.parent() not in spent]
+        return [loader for worker in generation if worker not in spent for loader in children(worker)]
 
     wait_for(lambda: len(new_loaders()) == ranks)
     loaders, appeared = new_loaders(), time.time()

@@ -1,6 +1,7 @@
 """The `yolov3` command. It only dispatches, and imports a stage when it is called, so that `--help` is instant."""
 
 import argparse
+import gc
 import io
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ Arguments = argparse.Namespace
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A scheduler's log should not lag behind the job.
+    gc.set_threshold(700, 10, 1000)  # Full collections would take a quarter of the time of importing torch.
     parser = _parser()
     # Overrides may follow an option, which argparse alone would refuse.
     arguments, extra = parser.parse_known_args(argv)

@@ -41,6 +41,8 @@ def exit_status(command: Callable[[], int | None]) -> int:
         return command() or 0
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:  # The output's reader has gone, as `head` does.
+        return 128 + signal.SIGPIPE
     except UserError as error:
         message = str(error)
     except OSError as error:

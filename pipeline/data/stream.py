@@ -170,7 +170,8 @@ def _joined(parts: list[Any], device: torch.device) -> Batch:
     for part in parts:
         if isinstance(part, UserError):
             raise part
-    images = torch.cat([images.to(device, non_blocking=True) for images, _ in parts])
+    moved = [images.to(device, non_blocking=True) for images, _ in parts]
+    images = torch.cat(moved) if len(moved) > 1 else moved[0]
     return Batch(images, pad_targets([labels for _, part_labels in parts for labels in part_labels], device))
 
 

@@ -42,6 +42,7 @@ class WandbSink:
         self._work: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
         if tracking.mode != "disabled":
+            self._wandb = import_wandb()  # Not in the thread, where it would race with the caller's imports.
             self._thread.start()
 
     def log(self, row: Row) -> None:
@@ -71,7 +72,7 @@ class WandbSink:
     def _open(self) -> Any:
         # Tables and artifacts are staged here, so that the run folder has all that a later sync needs.
         os.environ.setdefault("WANDB_DATA_DIR", str(self._run_dir / "wandb"))
-        wandb = import_wandb()  # Here, so that the first step does not wait for it.
+        wandb = self._wandb
 
         # The config and the metrics are all that leaves the machine: no console, code, diff or list of packages.
         settings = wandb.Settings(

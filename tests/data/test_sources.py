@@ -329,7 +329,7 @@ def test_the_report_names_what_was_changed_and_what_is_suspect(cli, tmp_path):
         "Mean best IoU",
     ):
         assert line in saved
-    assert Image.open(tmp_path / "out/dataset-samples.jpg").size == (1600, 300)
+    assert Image.open(tmp_path / "out/dataset-samples.jpg").size == (4 * 400 + 3 * 4, 300)  # four tiles and their gaps
 
 
 def test_too_many_boxes_leave_the_image_out(cli, tmp_path):

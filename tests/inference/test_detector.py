@@ -29,12 +29,13 @@ def photo(scenes):
     return scenes / "val/000001.jpg"
 
 
-def assert_same(first, second, pixels=1e-3):
+def assert_same(first, second):
     assert first.names == second.names and len(first)
-    np.testing.assert_allclose(first.boxes, second.boxes, atol=pixels)
+    np.testing.assert_allclose(first.boxes, second.boxes, atol=1e-3)
 
 
-def test_every_kind_of_input_gives_the_same_boxes(detector, photo):
+def test_every_kind_of_input_gives_the_same_boxes(detector, photo, tmp_path):
+    Image.open(photo).save(photo := tmp_path / "photo.png")  # A JPEG file would be decoded at half its size.
     image, expected = Image.open(photo), detector(photo)
     kinds = [
         str(photo),
@@ -45,7 +46,7 @@ def test_every_kind_of_input_gives_the_same_boxes(detector, photo):
         np.asarray(image.convert("RGBA")),
     ]
     for found in [*map(detector, kinds), *detector(kinds), *detector(np.stack([np.asarray(image)] * 2))]:
-        assert_same(found, expected, pixels=0.2)
+        assert_same(found, expected)
     assert_same(detector(image.convert("L")), detector(np.asarray(image.convert("L").convert("RGB"))))
     assert detector([]) == []
 
@@ -97,5 +98,6 @@ def test_torch_onnx_runtime_and_opencv_give_the_same_ap(model, detector, shards,
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_the_fast_precision_finds_the_same_best_box(device, model, detector, photo):
-    fast, exact = Detector.load(model, device=device)(photo), detector(photo)
+    # With NMS off, since rounding may change which of two near-equal boxes it keeps.
+    fast, exact = Detector.load(model, device=device, iou=1)(photo), detector(photo)
     assert box_iou(torch.from_numpy(fast.boxes), torch.from_numpy(exact.boxes[:1])).max() > 0.95

@@ -123,7 +123,7 @@ def test_a_sweeps_trial_gets_its_own_folder_and_reports_ap_in_its_own_run(shards
     assert sweep["command"][1::2] == ["${program}", "${args_no_hyphens}"]
     command = [sys.executable, ROOT / sweep["program"], sweep["command"][2], *overrides]
     trial = logged_out | {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial7"}
-    run([*command, *micro_settings(shards, "", "tracking.mode=offline")], env=trial)
+    assert "warning" not in run([*command, *micro_settings(shards, "", "tracking.mode=offline")], env=trial).stdout
     (run_dir,) = tmp_path.glob("runs/*/trial7")
     assert yaml.safe_load((run_dir / "config.yaml").read_text())["augment"]["scale"] == 0.6
     recorded = segments(run_dir, logged_out)

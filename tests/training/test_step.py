@@ -65,7 +65,7 @@ def test_the_backbone_has_its_own_rate_and_only_weights_decay(shards):
     backbone = set(state.network.backbone.parameters())
     for group in state.optimizer.param_groups:
         for parameter in group["params"]:
-            assert group["peak_lr"] == (0.5 if parameter in backbone else 0.003) * (5 if parameter.ndim == 1 else 1)
+            assert group["peak_lr"] == (0.5 if parameter in backbone else 0.006) * (5 if parameter.ndim == 1 else 1)
             assert (group["weight_decay"] > 0) == (parameter.ndim == 4)
 
 
