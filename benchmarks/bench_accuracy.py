@@ -66,10 +66,9 @@ def race(source: Path, models: list[str]) -> tuple[dict[str, Point], list[Point]
 
 
 def within_budget(source: Path, ladder: list[Point]) -> Point:
-    slope, start = statistics.linear_regression(OUR_EPOCHS[: len(ladder)], [taken for taken, _ in ladder])
-    times, aps = zip(
-        *(our_point(source, int((0.94 * BUDGET_SECONDS - start) / slope), seed) for seed in range(3)), strict=True
-    )
+    # The last run's time includes its start-up, so scaling it leaves a margin.
+    epochs = int(OUR_EPOCHS[len(ladder) - 1] * BUDGET_SECONDS / ladder[-1][0])
+    times, aps = zip(*(our_point(source, epochs, seed) for seed in range(3)), strict=True)
     print(f"  within five minutes: mean AP {statistics.mean(aps):.3f} in {spread(times, 0)} s")
     return statistics.mean(times), statistics.mean(aps)
 
@@ -81,7 +80,8 @@ def plot(races: dict[str, tuple[dict[str, Point], list[Point]]], path: Path) -> 
     ):
         axes.plot(*zip(*ours, strict=True), "o-", label="quick, one run a point")
         for model, point in theirs.items():
-            axes.plot(*point, "s", label=f"ultralytics {model}")
+            axes.plot(*point, "s", color="C1" if model == "yolo26n" else "C2", label=f"ultralytics {model}")
+        axes.margins(0.1)
         axes.set(title=name, xlabel="wall time, seconds", ylabel="validation AP", xlim=0, ylim=0)
         axes.legend(loc="lower right")
     path.parent.mkdir(exist_ok=True)

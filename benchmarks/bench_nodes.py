@@ -1,10 +1,15 @@
-"""Two one-core nodes against one, and the time from a killed worker to the next step."""
+"""Two one-core nodes against one, and the time from a killed worker to the next step.
+
+Two unrelated one-core jobs at once show the most that this machine's cores can give.
+"""
 
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -13,13 +18,18 @@ from pipeline.tracking.metrics_log import read_rows
 from timing import shards_of, workplace
 
 STEPS, CORES = 7, sorted(os.sched_getaffinity(0))
+CASES = {
+    "quick, batch 8": [],
+    "quick, batch 64": ["train.batch_size=64", "train.micro_batch_size=8"],
+    "coco at 320, batch 16": ["--recipe=coco", "model.size=320", "augment.multi_scale=[]", "train.batch_size=16"],
+}
 
 
-def measure(nodes: int, batch: int, then_kill: bool = False) -> float:
-    folder = scratch / f"nodes-{nodes}-{batch}"
+def measure(cores: list[int], case: list[str], then_kill: bool = False) -> float:
+    nodes, folder = len(cores), Path(tempfile.mkdtemp(dir=scratch), "run")
     launcher = [sys.executable, Path(__file__).parent.parent / "launch/train.py", f"--nodes={nodes}", "--gpus=0"]
-    settings = [f"--data={shards}", f"--run={folder}", f"train.batch_size={batch}", "tracking.every_steps=1"]
-    os.sched_setaffinity(0, CORES[:nodes])
+    settings = [f"--data={shards}", f"--run={folder}", *case, "tracking.every_steps=1"]
+    os.sched_setaffinity(0, cores)  # for this thread and what it starts
     with psutil.Popen(
         [*launcher, *settings, "checkpoint.every_steps=5", "tracking.mode=disabled"], stdout=subprocess.PIPE, text=True
     ) as job:
@@ -38,6 +48,9 @@ def measure(nodes: int, batch: int, then_kill: bool = False) -> float:
 
 dataset, scratch = workplace()
 shards = shards_of(dataset, scratch)
-for batch in (8, 64):
-    one, two = measure(1, batch), measure(2, batch, then_kill=batch == 8)
-    print(f"batch {batch}: one node {one:.1f}, two nodes {two:.1f} images/s, {two / one:.2f}x")
+for name, case in CASES.items():
+    one, two = measure(CORES[:1], case), measure(CORES[:2], case, then_kill=not case)
+    with ThreadPoolExecutor(2) as threads:
+        apart = sum(threads.map(measure, [CORES[:1], CORES[1:2]], [case] * 2))
+    print(f"{name}: one node {one:.1f}, two nodes {two:.1f} images/s, {two / one:.2f}x", end="; ")
+    print(f"two unrelated jobs {apart / one:.2f}x")

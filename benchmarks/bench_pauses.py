@@ -2,6 +2,7 @@
 
 import contextlib
 import cProfile
+import io
 import pstats
 from functools import partial
 
@@ -36,7 +37,7 @@ megabytes = sum(tensor.nbytes for tensor in state.tensors().values()) / 1e6
 print(f"{megabytes:.0f} MB of state: torch.save {spread(slow)} s, our pause {spread(fast, 3)} s, {ratios(slow, fast)}")
 
 config = load_config("quick", [source, f"run.dir={scratch / 'tracked'}", "train.steps=100", "tracking.mode=offline"])
-with contextlib.redirect_stdout(None), cProfile.Profile() as profile:
+with contextlib.redirect_stdout(io.StringIO()), cProfile.Profile() as profile:
     train(config, "quick")
 spent = {(path.rpartition("/")[2], name): entry[3] for (path, _, name), entry in pstats.Stats(profile).stats.items()}
 tracking = spent["recorder.py", "record"] + spent["throughput.py", "add"] + spent["throughput.py", "take_row"]
