@@ -18,7 +18,7 @@ Arguments = argparse.Namespace
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # A scheduler's log should not lag behind the job.
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # A log should not lag behind its job.
     gc.set_threshold(700, 10, 1000)  # Full collections would take a quarter of the time of importing torch.
     parser = _parser()
     # Overrides may follow an option, which argparse alone would refuse.
