@@ -77,12 +77,12 @@ def run_node(orders: Orders, launched: bool) -> int:
             agent.wait()
         if mistake.exists():
             raise UserError(mistake.read_text("utf-8"))
+        if agent.returncode and crash.exists():  # Also when stopped: another node's echo may have ended first.
+            print(f"error: {crash.read_text('utf-8').rstrip()}", file=sys.stderr)
         if agent.returncode and (stop_requested.is_set() or stop.exists()):
             return INTERRUPTED
         if agent.returncode < 0:
             return 128 - agent.returncode
-        if agent.returncode and crash.exists():
-            print(f"error: {crash.read_text('utf-8').rstrip()}", file=sys.stderr)
         return agent.returncode and GAVE_UP
 
 
