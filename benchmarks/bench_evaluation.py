@@ -1,36 +1,20 @@
 """Evaluating 5,000 images with COCO scoring, as whole commands, against ultralytics. Both use YOLOv3-tiny at 320.
 
-It uses the models that the accuracy benchmark left, or trains both sides briefly.
+Both sides are first trained briefly.
 """
 
 import shutil
 
 import peer
-from timing import IS_SHORT, YOLOV3, repeated, run, seconds, shards_of, timed_with_peak, workplace
+from timing import IS_SHORT, YOLOV3, make_train, repeated, run, seconds, shards_of, timed_with_peak, workplace
 
 IMAGES = 500 if IS_SHORT else 5000
 
 dataset, scratch = workplace()
 their_model = scratch / f"{dataset.name}-yolov3-tiny/weights/last.pt"
-if not their_model.exists():
-    settings = {
-        "data": peer.converted(dataset, scratch / f"{dataset.name}-yolo"),
-        "imgsz": 320,
-        "batch": 16,
-        "epochs": 5,
-    }
-    run(*peer.command("train", model="yolov3-tiny.yaml", scratch=scratch, name=their_model.parts[-3], **settings))
-if not (our_run := scratch / f"{dataset.name}-6-0").exists():
-    run(
-        *YOLOV3,
-        "train",
-        "quick",
-        f"data.source={shards_of(dataset, scratch)}",
-        f"run.dir={our_run}",
-        "train.epochs=6",
-        "tracking.mode=offline",
-    )
-    run(*YOLOV3, "eval", our_run)
+settings = {"data": peer.converted(dataset, scratch / f"{dataset.name}-yolo"), "imgsz": 320, "batch": 16, "epochs": 5}
+run(*peer.command("train", model="yolov3-tiny.yaml", scratch=scratch, name=their_model.parts[-3], **settings))
+make_train(dataset, our_run := scratch / f"{dataset.name}-quick", "train.epochs=6", recipe="quick")
 idle = min(seconds(lambda: run(*YOLOV3, "eval", our_run)) for _ in range(3))
 print(f"yolov3 eval RUN with nothing pending: {idle:.2f} s")
 

@@ -9,11 +9,11 @@ from functools import partial
 import torch
 
 from pipeline.config.load import load_config
-from pipeline.data.stream import Stream
 from pipeline.runtime.distributed import World
 from pipeline.runtime.hardware import choose_device, keep_freed_memory
+from pipeline.stages.assembly import build_stepper
+from pipeline.stages.choices import Machine, train
 from pipeline.stages.plan import plan_run
-from pipeline.stages.train import build_stepper, train
 from pipeline.store.checkpoints import CheckpointWriter
 from timing import ratios, rounds, seconds, shards_of, spread, take_turns, workplace
 
@@ -27,9 +27,9 @@ def our_pause() -> float:
 dataset, scratch = workplace()
 source = f"data.source={shards_of(dataset, scratch)}"
 keep_freed_memory()
-plan, world = plan_run(load_config("coco", [source]), "coco", 1), World(choose_device("auto"))
+plan, world = plan_run(load_config("coco", [source]), "coco", Machine()), World(choose_device("auto"))
 with contextlib.redirect_stdout(None):
-    state = build_stepper(plan, Stream(plan.train, plan.config, 32), world, 0).state
+    state = build_stepper(plan, world).state
 writer = CheckpointWriter(scratch / "checkpoints", 1, plan.card, world)
 plain = partial(seconds, lambda: torch.save(state.tensors(), scratch / "state.pt"))
 slow, fast = take_turns(plain, our_pause, rounds=rounds(5), warm_up=1)

@@ -8,7 +8,8 @@ from functools import partial
 import peer
 from pipeline import Detector
 from pipeline.model.builtins import BUILT_INS
-from pipeline.model.graph import Network
+from pipeline.model.darknet.parts import split_layers
+from pipeline.model.network import Network
 from pipeline.store.model_card import ModelCard
 from pipeline.store.model_file import save_model
 from timing import Side, ratios, rounds, seconds, spread, take_turns, workplace
@@ -17,9 +18,11 @@ MODELS = {"yolov3": (416, 16), "yolov3-tiny": (320, 64)}  # the size, and how ma
 
 
 def our_detector(name: str, size: int) -> Detector:
-    card = ModelCard(BUILT_INS[name](), list(map(str, range(80))), list(range(80)), (size, size), "letterbox")
-    network = Network(card.layers, card.size)
-    network.start_from_priors()
+    card = ModelCard(
+        split_layers(BUILT_INS[name]())[0], list(map(str, range(80))), list(range(80)), (size, size), "letterbox"
+    )
+    network = Network(card.architecture, card.size)
+    network.head.start_from_priors()
     save_model(scratch / f"{name}.safetensors", card, network.state_dict())
     return Detector.load(scratch / f"{name}.safetensors")
 

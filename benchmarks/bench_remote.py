@@ -9,11 +9,12 @@ import urllib.request
 from pathlib import Path
 
 from pipeline.config.load import load_config
-from pipeline.data.stream import Stream, open_batches
+from pipeline.data.stream import open_batches
 from pipeline.runtime.distributed import World
 from pipeline.runtime.hardware import choose_device, keep_freed_memory
+from pipeline.stages.assembly import build_stepper
+from pipeline.stages.choices import Machine
 from pipeline.stages.plan import plan_run
-from pipeline.stages.train import build_stepper
 from timing import YOLOV3, run, shards_of, spread, workplace
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -23,10 +24,13 @@ STEPS, ROUNDS, DELAY_SECONDS = 25, 5, 0.05
 
 
 def compare(name: str, location: str, proxy: FaultyProxy) -> None:
-    plan, world = plan_run(load_config("quick", [f"data.source={location}"]), "quick", 1), World(choose_device("auto"))
-    stream = Stream(plan.train, plan.config, 32)
+    plan, world = (
+        plan_run(load_config("quick", [f"data.source={location}"]), "quick", Machine()),
+        World(choose_device("auto")),
+    )
+    stream = plan.stream
     with contextlib.redirect_stdout(None):
-        stepper = build_stepper(plan, stream, world, 0)
+        stepper = build_stepper(plan, world)
     size = plan.config.train.batch_size
 
     def images_per_second(delay: float) -> float:

@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 
 from pipeline.config.load import load_config
-from pipeline.data.stream import Stream, open_batches
+from pipeline.data.stream import open_batches
 from pipeline.loss.losses import GlobalCounts
-from pipeline.model.graph import Network
+from pipeline.model.network import Network
 from pipeline.runtime.distributed import World
 from pipeline.runtime.hardware import choose_device, keep_freed_memory
+from pipeline.stages.assembly import build_stepper
+from pipeline.stages.choices import Machine
 from pipeline.stages.plan import plan_run
-from pipeline.stages.train import build_stepper
 from timing import Side, ratios, seconds, shards_of, spread, take_turns
 
 BATCH, ROUNDS = 8, 3
@@ -27,20 +28,20 @@ def step_function(side: str, shards: Path) -> Callable[[], object]:
         "augment.multi_scale=[]",
         f"train.batch_size={BATCH}",
     ]
-    plan, world = plan_run(load_config("coco", overrides), "coco", 1), World(choose_device("auto"))
-    stream = Stream(plan.train, plan.config, 32)
+    plan, world = plan_run(load_config("coco", overrides), "coco", Machine()), World(choose_device("auto"))
+    stream = plan.stream
     with open_batches(stream, range(BATCH), 0, 0, world.device) as batches:
         batch = next(batches)
-    stepper = build_stepper(plan, stream, world, 0)
+    stepper = build_stepper(plan, world)
     if side == "ours":
         keep_freed_memory()
         return lambda: stepper(batch, 0)["loss"].item()
 
     # What torch gives by default: fp32, channels first, and an optimizer that is not fused.
-    network = Network(plan.card.layers, plan.card.size).to(world.device)
-    network.start_from_priors()
+    network = Network(plan.card.architecture, plan.card.size).to(world.device)
+    network.head.start_from_priors()
     optimizer = torch.optim.SGD(network.parameters(), lr=1e-5, momentum=0.9, nesterov=True, weight_decay=5e-4)
-    grids = network.grids(plan.card.size, world.device)
+    grids = network.decoders(plan.card.size, world.device)
 
     def plain_step() -> float:
         counts = GlobalCounts(BATCH, stepper.loss.count(batch.targets, grids))

@@ -28,6 +28,7 @@ def command(work: str, **options: object) -> list[str]:
             "install",
             f"ultralytics=={VERSION}",
             "faster-coco-eval",
+            "safetensors",
             *same_torch,
         )
     return [str(ENVIRONMENT / "bin/python"), __file__, work, json.dumps(options, default=str)]
@@ -59,7 +60,8 @@ def converted(dataset: Path, folder: Path) -> Path:
 
 def load(model: str, scratch: str):
     """With all the threads: by itself it would leave a core idle."""
-    os.environ.update(YOLO_OFFLINE="true", YOLO_VERBOSE="false", YOLO_CONFIG_DIR=scratch)
+    os.environ.update(YOLO_OFFLINE="true", YOLO_CONFIG_DIR=scratch)
+    os.environ.setdefault("YOLO_VERBOSE", "false")
     import torch
     from ultralytics import YOLO
     from ultralytics.utils import torch_utils
@@ -67,6 +69,18 @@ def load(model: str, scratch: str):
     torch_utils.NUM_THREADS = len(os.sched_getaffinity(0))
     torch.set_num_threads(torch_utils.NUM_THREADS)
     return YOLO(model)
+
+
+def save_pretrained(weights: str, out: str, scratch: str) -> None:
+    """YOLOv5n's COCO backbone and neck under this release's head, as a file to train from."""
+    from safetensors.torch import load_file
+
+    network = load("yolov5n.yaml", scratch)
+    tensors = {name: tensor for name, tensor in load_file(weights).items() if not name.startswith("model.24.")}
+    unloaded = network.model.load_state_dict(tensors, strict=False)
+    assert not unloaded.unexpected_keys and all(name.startswith("model.24.") for name in unloaded.missing_keys)
+    network.ckpt = {}
+    network.save(out)
 
 
 def train(model: str, scratch: str, steps: int = 0, **settings: object) -> None:
@@ -86,7 +100,6 @@ def train(model: str, scratch: str, steps: int = 0, **settings: object) -> None:
         "cache": "ram",
         "val": False,
         "plots": False,
-        "pretrained": False,
         "deterministic": False,
         "save_json": True,
     }
@@ -135,5 +148,5 @@ def serve_batches(scratch: str, data: str, batch: int, **settings: object) -> No
 
 
 if __name__ == "__main__":
-    works = {work.__name__: work for work in (train, validate, flops, serve_predictions, serve_batches)}
+    works = {work.__name__: work for work in (save_pretrained, train, validate, flops, serve_predictions, serve_batches)}
     works[sys.argv[1]](**json.loads(sys.argv[2]))

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from pipeline.data.scenes import write_scenes
 
-AGAINST_THE_PEER = ["accuracy", "evaluation", "training", "loader", "prediction"]
+AGAINST_THE_PEER = ["evaluation", "training", "loader", "prediction"]
 NAMES = [*AGAINST_THE_PEER, "step", "pauses", "nodes", "memory", "commands", "scoring", "sharding", "remote"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", help="a dataset in COCO's layout, with train and val; by default generated scenes")
 parser.add_argument(
-    "--photos", default="", help="natural photographs for the second dataset; by default those of --data"
+    "--photos", default="", help="natural photographs for the commands benchmark; by default those of --data"
 )
 parser.add_argument("--short", action="store_true", help="only those against the peer, with fewer rounds and epochs")
 parser.add_argument("names", nargs="*", help=f"some of {', '.join(NAMES)}; by default all")

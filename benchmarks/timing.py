@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -12,8 +13,11 @@ import msgspec
 
 from pipeline.data.sources.recognise import read_splits
 from pipeline.files import write_json
+from pipeline.store.results import run_results
+from pipeline.store.run_folder import RunFolder
 
 YOLOV3 = [sys.executable, "-m", "pipeline"]
+LAUNCHER = Path(__file__).parent.parent / "launch/train.py"  # what `make train` runs
 IS_SHORT = bool(os.environ.get("BENCH_SHORT"))
 PHOTOS = Path(os.environ["BENCH_PHOTOS"]) if os.environ.get("BENCH_PHOTOS") else None
 
@@ -55,6 +59,16 @@ def timed_with_peak(*command: object) -> tuple[float, float]:
     )
     start, kilobytes = time.perf_counter(), int(run(sys.executable, "-c", measure, *command))
     return time.perf_counter() - start, kilobytes * 1024 / 1e6
+
+
+def make_train(dataset: Path, folder: Path, *settings: str, recipe: str = "finetune") -> dict:
+    """The seconds of the whole command, sharding included, and the scores of its one model."""
+    shutil.rmtree(folder, ignore_errors=True)
+    fixed = f"data.shards_dir={folder}/shards", "eval.every_steps=0", "tracking.mode=offline"
+    command = sys.executable, LAUNCHER, f"--data={dataset}", f"--run={folder}", f"--recipe={recipe}", *fixed, *settings
+    taken = seconds(lambda: run(*command))
+    (result,) = run_results(RunFolder(folder)).values()
+    return {"seconds": taken} | {key: result[key] for key in ("AP", "AP50", "per_class")}
 
 
 def shards_of(dataset: Path, scratch: Path) -> Path:

@@ -21,7 +21,7 @@ class Request:
 
     @classmethod
     def read(cls, arguments: argparse.Namespace) -> "Request":
-        recipe = arguments.recipe or ("quick" if arguments.data else "demo")
+        recipe = arguments.recipe or ("finetune" if arguments.data else "demo")
         named = {"data.source": arguments.data, "run.dir": arguments.run}
         overrides = [f"{key}={value}" for key, value in named.items() if value] + arguments.overrides
         if arguments.gpus and not arguments.gpus.isdecimal():
@@ -48,7 +48,7 @@ def request_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--nodes", help="a number, or least:most; by default every host or allocated node, or 1")
     parser.add_argument("--gpus", help="GPUs for each node; by default all, shared evenly by local nodes")
     parser.add_argument("--data", help="a dataset's folder or label file, or a folder of shards")
-    parser.add_argument("--recipe", help="by default quick with --data, and demo without")
+    parser.add_argument("--recipe", help="by default finetune with --data, and demo without")
     parser.add_argument("--run", help="the run folder")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     return parser

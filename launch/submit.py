@@ -9,6 +9,7 @@ from pathlib import Path
 
 from node import GRACE_SECONDS, NodeCount
 from pipeline.errors import exit_status
+from pipeline.stages.choices import Machine
 from pipeline.stages.plan import plan_run
 from places import output_of
 from request import Request, evaluation_arguments, request_parser
@@ -19,7 +20,7 @@ _HERE = Path(__file__).absolute().parent
 def submit(arguments: argparse.Namespace) -> None:
     request = Request.read(arguments)
     nodes, users = request.nodes or NodeCount(1, 1), shlex.split(arguments.sbatch_args)
-    plan = plan_run(request.config, request.recipe, ranks=nodes.most * max(1, request.gpus or 1))
+    plan = plan_run(request.config, request.recipe, Machine(nodes.most * (request.gpus or 1), bool(request.gpus)))
     (log_dir := plan.run.path / "logs").mkdir(parents=True, exist_ok=True)
 
     def queue(name: str, options: list[str], script: list[str]) -> str:

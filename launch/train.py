@@ -13,6 +13,7 @@ import places
 from node import NodeCount
 from pipeline.errors import INTERRUPTED, exit_status
 from pipeline.parallel import usable_cores
+from pipeline.stages.choices import Machine
 from pipeline.stages.plan import Plan, plan_run
 from pipeline.tracking.wandb_sink import sweep_trial
 from request import Request, evaluation_arguments, request_parser
@@ -34,7 +35,8 @@ def launch(arguments: argparse.Namespace) -> int:
         count = NodeCount(min(wanted.least, len(nodes)), len(nodes))
 
     # Mistakes are caught here, once, before any node starts.
-    plan = plan_run(request.config, request.recipe, ranks=sum(max(1, node.gpus or 1) for node in nodes))
+    machine = Machine(sum(node.gpus or 1 for node in nodes), has_gpus=any(node.gpus for node in nodes))
+    plan = plan_run(request.config, request.recipe, machine)
     settings = [request.recipe, *request.settled_overrides(plan)]
     # In a sweep, evaluation writes to the trainer's W&B run, so it must come after.
     with _evaluating_beside(plan, None if sweep_trial() else evaluator):

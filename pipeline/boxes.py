@@ -26,3 +26,9 @@ def clip(corners: np.ndarray, region: tuple[int, int, int, int]) -> np.ndarray:
 def mirror(corners: np.ndarray, width: float) -> np.ndarray:
     """The same boxes in an image that is flipped left to right."""
     return corners[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (width, 0, width, 0)
+
+
+def transformed(corners: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """The upright boxes round these after an affine map (2, 3)."""
+    points = corners[:, [0, 1, 2, 1, 0, 3, 2, 3]].reshape(-1, 4, 2) @ matrix[:, :2].T + matrix[:, 2]
+    return np.hstack([points.min(axis=1), points.max(axis=1)])

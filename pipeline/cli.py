@@ -3,13 +3,14 @@
 import argparse
 import gc
 import io
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import get_args
 
 from pipeline import __version__
-from pipeline.config.schema import EvalConfig, Precision, Scorer
+from pipeline.config.schema import DETECTOR_OPTIONS, EvalConfig, Precision, Scorer, as_size
 from pipeline.errors import UserError, exit_status
 from pipeline.urls import without_secrets
 
@@ -44,6 +45,9 @@ def _parser() -> argparse.ArgumentParser:
         option("--conf", type=float, metavar="C", help=f"least score of a detection (default {conf})")
         option("--iou", type=float, metavar="T", help="overlap above which NMS drops a box (default 0.45)")
         option("--max-detections", type=int, metavar="N", help="most detections in an image")
+        option("--size", type=_size, metavar="N|WxH", help="input size; by default the model's own")
+        option("--tile-scale", type=float, metavar="S", help="scale images by this and tile them; 0 takes them whole")
+        option("--tile-overlap", type=float, metavar="F", help="least share of a tile that its neighbour has too")
         option("--batch-size", type=int, metavar="N", help="images per forward pass (default 16)")
         option("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
         option("--precision", choices=get_args(Precision), help="by default the fastest that the hardware has")
@@ -59,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--mirror", metavar="URL", help="a site with the same archives at the same paths")
 
     option = command("train", _train, "train or resume a run; under torchrun, be one rank of it")
-    option("recipe", metavar="RECIPE", help="demo, quick, coco, paper, classic or a YAML file")
+    option("recipe", metavar="RECIPE", help="finetune, quick, demo, coco, paper, classic or a YAML file")
     option("overrides", nargs="*", default=[], metavar="key=value", help="settings, as --dry-run lists them")
     option("--dry-run", action="store_true", help="check and print the resolved config, and do nothing else")
 
@@ -111,8 +115,14 @@ def _parser() -> argparse.ArgumentParser:
 
     option = command("summary", _summary, "list a network's layers, parameters and FLOPs")
     option("name", metavar="NAME|CFG|MODEL", help="a built-in, timm/<name>, a cfg or a model file")
-    option("--size", type=int, metavar="N", help="input size; by default the file's own, or 416")
+    option("--size", type=_size, metavar="N|WxH", help="input size; by default the file's own, or 416")
     return parser
+
+
+def _size(text: str) -> int | list[int]:
+    if not re.fullmatch(r"\d+(x\d+)?", text.lower()):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a size. Give one number, or width and height as 640x480")
+    return int(text) if text.isdecimal() else [int(side) for side in text.lower().split("x")]
 
 
 def _given(arguments: Arguments, *names: str) -> dict:
@@ -141,14 +151,13 @@ def _download(arguments: Arguments) -> None:
 
 
 def _train(arguments: Arguments) -> int:
-    from pipeline.config.load import load_config, to_yaml
+    from pipeline.config.load import load_config
 
     config = load_config(arguments.recipe, arguments.overrides)
     if arguments.dry_run:
-        from pipeline.stages.plan import check_without_work
+        from pipeline.stages.plan import preview
 
-        check_without_work(config)
-        print(to_yaml(config), end="")
+        print(preview(config), end="")
         return 0
     from pipeline.stages.train import train
 
@@ -209,7 +218,7 @@ def _predict(arguments: Arguments) -> int:
     from pipeline.inference.detector import Detector
     from pipeline.stages.predict import predict
 
-    options = _given(arguments, "conf", "iou", "max_detections", "batch_size", "device", "precision")
+    options = _given(arguments, "device", *DETECTOR_OPTIONS)
     return predict(Detector.load(arguments.model, **options), arguments.inputs, arguments.out)
 
 
@@ -228,4 +237,4 @@ def _export(arguments: Arguments) -> None:
 def _summary(arguments: Arguments) -> None:
     from pipeline.stages.summary import summary
 
-    summary(arguments.name, None if arguments.size is None else (arguments.size, arguments.size))
+    summary(arguments.name, None if arguments.size is None else as_size(arguments.size))

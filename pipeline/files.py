@@ -54,8 +54,10 @@ def parse_json(content: str | bytes, shape: type[Shape], origin: object, kind: s
 
 
 def require_version(found: int, supported: int, path: object) -> None:
-    if found != supported:
-        raise UserError(f"{path} has format version {found}, and this release reads {supported}. Upgrade the package.")
+    if not 1 <= found <= supported:
+        raise UserError(
+            f"{path} has format version {found}, and this release reads up to {supported}. Upgrade the package."
+        )
 
 
 def file_sha256(path: Path) -> str:

@@ -5,6 +5,7 @@ Sizes are (width, height). An image is always turned upright by its EXIF tag, an
 
 import io
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -63,41 +64,44 @@ def fitted_size(size: Size, canvas: Size, resize: Resize) -> Size:
 
 def load_picture(source: ImageSource, canvas: Size | None = None, resize: Resize = "letterbox") -> Picture:
     """Decode to upright RGB. Given a canvas, halve the image for as long as it still fills its place there."""
+    return load_reduced(source, lambda size: size if canvas is None else fitted_size(size, canvas, resize))
+
+
+def load_reduced(source: ImageSource, needed: Callable[[Size], Size]) -> Picture:
+    """Decode to upright RGB, halved for as long as it keeps the size that is `needed` of the original's."""
     if isinstance(source, np.ndarray):
         picture = Picture(_rgb(source), (source.shape[1], source.shape[0]))
     else:
         try:
-            picture = _decode(source, canvas, resize)
+            picture = _decode(source, needed)
         except _DECODING_ERRORS as error:
             name = f"{source}: " if isinstance(source, str | Path) else ""
             cause = f"not one of {', '.join(FORMATS)}" if isinstance(error, Image.UnidentifiedImageError) else error
             raise BadImage(f"{name}cannot be read as an image ({cause})") from None
     pixels = picture.pixels
-    if canvas is not None:
-        # Bilinear resizing skips pixels beyond a factor of two, so halve first.
-        width, height = fitted_size(picture.size, canvas, resize)
-        while pixels.shape[1] >= 2 * width and pixels.shape[0] >= 2 * height:
-            pixels = cv2.resize(pixels, (pixels.shape[1] // 2, pixels.shape[0] // 2))
+    # Bilinear resizing skips pixels beyond a factor of two, so halve first.
+    width, height = needed(picture.size)
+    while pixels.shape[1] >= 2 * width and pixels.shape[0] >= 2 * height:
+        pixels = cv2.resize(pixels, (pixels.shape[1] // 2, pixels.shape[0] // 2))
     return Picture(pixels, picture.size, picture.orientation, picture.format)
 
 
-def _decode(source: str | Path | bytes | Image.Image, canvas: Size | None, resize: Resize) -> Picture:
+def _decode(source: str | Path | bytes | Image.Image, needed: Callable[[Size], Size]) -> Picture:
     if isinstance(source, Image.Image):
-        return _upright(source.copy(), None, resize)  # A copy, since turning it would change the caller's image.
+        return _upright(source.copy(), lambda size: size)  # A copy, since turning it would change the caller's image.
     with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as image:
-        return _upright(image, canvas, resize)
+        return _upright(image, needed)
 
 
-def _upright(image: Image.Image, canvas: Size | None, resize: Resize) -> Picture:
+def _upright(image: Image.Image, needed: Callable[[Size], Size]) -> Picture:
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     # Pillow's TIFF reader reports the upright size already.
     sideways = orientation in (5, 6, 7, 8) and image.format != "TIFF"
     size = image.size[::-1] if sideways else image.size
-    if canvas is not None:
-        needed = fitted_size(size, canvas, resize)
-        image.draft(None, needed[::-1] if sideways else needed)  # A JPEG decodes faster at 1/2, 1/4 or 1/8.
+    if all(least < side for least, side in zip(needed(size), size, strict=True)):
+        image.draft(None, needed(size)[::-1] if sideways else needed(size))  # A JPEG decodes faster at 1/2, 1/4 or 1/8.
     ImageOps.exif_transpose(image, in_place=True)
     as_is = image.mode == "RGB" or image.mode.startswith("I;16")  # Pillow would clip 16 bits, not scale them.
     if image.mode in ("I", "F"):

@@ -16,12 +16,11 @@ from safetensors.torch import load_file
 
 from pipeline.config.load import load_config
 from pipeline.data.batch import pad_targets
-from pipeline.data.stream import Stream
-from pipeline.model.graph import Network
-from pipeline.model.shapes import largest_stride
+from pipeline.model.network import Network
 from pipeline.runtime.distributed import World
+from pipeline.stages.assembly import build_stepper
+from pipeline.stages.choices import Machine
 from pipeline.stages.plan import plan_run
-from pipeline.stages.train import build_stepper
 
 ROOT = Path(__file__).parent.parent
 MICRO_CFG = ROOT / "tests" / "micro.cfg"
@@ -32,6 +31,9 @@ LAUNCH = [sys.executable, ROOT / "launch/train.py", "--recipe=quick"]
 MAKE = ["make", "-C", ROOT, f"BIN={Path(sys.executable).parent}", "-o", ".venv/.installed"]
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_downloads = pytest.mark.skipif(
+    "YOLOV3_TEST_DOWNLOADS" not in os.environ, reason="YOLOV3_TEST_DOWNLOADS is not set"
+)
 
 
 def real_data(path):
@@ -51,9 +53,13 @@ def micro_settings(shards, run_dir, *more):
 
 def stepper_and_stream(overrides, recipe="quick", world=None):
     world = world or World(CPU)
-    plan = plan_run(load_config(recipe, overrides), recipe, world.size)
-    stream = Stream(plan.train, plan.config, largest_stride(plan.card.layers))
-    return build_stepper(plan, stream, world, first_step=0), stream
+    plan = plan_run(load_config(recipe, overrides), recipe, Machine(world.size))
+    return build_stepper(plan, world), plan.stream
+
+
+def without_hub(folder):
+    """The environment of a machine with no network and an empty Hugging Face cache."""
+    return os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "empty"), "HF_HUB_CACHE": str(folder / "empty")}
 
 
 def torchrun(ranks, *arguments):
@@ -101,10 +107,10 @@ def targets_of(*images):
 
 
 @torch.no_grad()
-def lively_network(layers, size):
+def lively_network(architecture, size):
     """Random weights whose BatchNorm statistics suit them, so that a signal reaches the heads."""
     torch.manual_seed(0)
-    network = Network(layers, size)
+    network = Network(architecture, size)
     for module in network.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.weight.uniform_(0.3, 0.8)

@@ -20,7 +20,7 @@ def check_config(config: Config) -> None:
 
 
 def check_ranks(config: Config, ranks: int) -> None:
-    if config.train.batch_size < ranks:
+    if config.train.batch_size is not None and config.train.batch_size < ranks:
         raise UserError(
             f"train.batch_size={config.train.batch_size} is smaller than the {ranks} ranks, so one would have no "
             f"image. It is the batch of the whole job: raise it to {ranks} or more, or use fewer ranks."
@@ -37,15 +37,16 @@ def _numbers(value: object) -> Iterator[float]:
 
 def _contradictions(config: Config) -> Iterator[str]:
     model, scales, tracking = config.model, config.augment.multi_scale, config.tracking
-    if isinstance(model.size, list) and len(model.size) != 2:
-        yield f"model.size={model.size} is not a size. Give one number or [width,height]."
+    for key, size in (("model.size", model.size), ("eval.size", config.eval.size)):
+        if isinstance(size, list) and len(size) != 2:
+            yield f"{key}={size} is not a size. Give one number or [width,height]."
     if any(len(anchor) != 2 for anchor in model.anchors):
         yield "model.anchors holds something other than pairs. Write [[width,height],[width,height],...]."
     if scales and (len(scales) != 2 or scales[0] > scales[1]):
         yield f"augment.multi_scale={scales} is not a range. Write [least,most], such as [320,608]."
     if config.train.freeze_batch_norm and not model.weights:
         yield "train.freeze_batch_norm=true would keep statistics that were never measured. Give model.weights."
-    if config.train.freeze_backbone and not (model.downloads_backbone or model.weights):
+    if config.train.freeze_backbone and not model.starts_trained:
         yield "train.freeze_backbone=true would keep random weights. Give model.weights or a pretrained backbone."
     if config.optimizer.name == "nesterov" and not config.optimizer.momentum:
         yield "optimizer.name=nesterov needs momentum. Raise optimizer.momentum above 0, or use sgd."

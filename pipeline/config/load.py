@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config.checks import check_config
-from pipeline.config.schema import Config, settings
+from pipeline.config.schema import Config, sections, settings
 from pipeline.errors import UserError, nearest
 from pipeline.files import read_text
 from pipeline.urls import without_secrets
@@ -26,24 +26,29 @@ _SECTIONS = {key.partition(".")[0] for key in _DECLARED}
 def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     path = _recipe_path(recipe)
     tree = OmegaConf.structured(Config)
-    for key, value in _dotted(read_yaml(path)):
+    in_recipe, overridden = dict(_dotted(read_yaml(path))), set()
+    for key, value in in_recipe.items():
         _assign(tree, key, value, f"{path}: ")
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise UserError(f"'{override}' is not a setting. Write key=value, such as train.epochs=10.")
         _assign(tree, key, _parse(key, text), "")
+        overridden.add(key)
+    if "train.minutes" in overridden and "train.steps" not in overridden and tree.train.minutes:
+        tree.train.steps = None  # A recipe's count of steps gives way to the user's budget.
     try:
         config = cast(Config, OmegaConf.to_object(tree))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {_first_line(error)}. Give it a plain value.") from None
+    config.given = frozenset(overridden if path.parent == RECIPES else overridden | in_recipe.keys())
     check_config(config)
     return config
 
 
 def shareable(config: Config) -> dict[str, dict[str, Any]]:
     """The config as it may be shown, saved or sent: without the secrets of its URLs."""
-    return _with_texts(dataclasses.asdict(config), without_secrets)
+    return _with_texts({name: dataclasses.asdict(values) for name, values in sections(config).items()}, without_secrets)
 
 
 def to_yaml(config: Config, provenance: dict[str, Any] | None = None) -> str:
@@ -53,10 +58,10 @@ def to_yaml(config: Config, provenance: dict[str, Any] | None = None) -> str:
     )
 
 
-def _with_texts(sections: dict[str, dict[str, Any]], change: Callable[[str], str]) -> dict[str, dict[str, Any]]:
+def _with_texts(tree: dict[str, dict[str, Any]], change: Callable[[str], str]) -> dict[str, dict[str, Any]]:
     return {
         section: {name: change(value) if isinstance(value, str) else value for name, value in values.items()}
-        for section, values in sections.items()
+        for section, values in tree.items()
     }
 
 

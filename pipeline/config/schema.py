@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,13 +12,20 @@ Scorer = Literal["hotcoco", "pycocotools"]
 
 GENERATED_SCENES = "scenes"
 TIMM_PREFIX = "timm/"
+AUTO = "auto"
 MAX_SIDE = 8192
+MAX_WIDTH = 2048
+MAX_TILE_SCALE, MAX_TILE_OVERLAP = 4.0, 0.75
 
 
 def setting(default: Any, meaning: str, low: float = -math.inf, high: float = math.inf, *, free: bool = False) -> Any:
     """A `free` setting leaves the batches and the schedule alone, so it may change when a run resumes."""
     metadata = {"meaning": meaning, "low": low, "high": high, "free": free}
     return field(default_factory=lambda: copy.copy(default), metadata=metadata)
+
+
+def as_size(size: int | Sequence[int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 @dataclass
@@ -41,8 +48,28 @@ class DataConfig:
 
 @dataclass
 class ModelConfig:
-    name: str = setting("yolov3-tiny", "A built-in, a `.cfg` path or `timm/<name>`")
-    size: int | list[int] = setting(320, "Input size in pixels: one number or `[width,height]`", 32, MAX_SIDE)
+    name: str = setting(
+        "yolov3-tiny", "A built-in, a `.cfg` path, `timm/<name>`, or `auto` for one that suits the machine"
+    )
+    head: Literal["anchors", "anchor-free"] | None = setting(
+        None, "By default the network's own, and for a timm backbone the anchor-free one unless a setting needs anchors"
+    )
+    width: int | None = setting(
+        None,
+        "Channels of a timm backbone's neck and of the anchor-free head; by default sized to the backbone",
+        8,
+        MAX_WIDTH,
+    )
+    size: int | list[int] | None = setting(
+        320, "Input size in pixels: one number, `[width,height]`, or `null` to fit it to the data", 32, MAX_SIDE
+    )
+    tile_scale: float | None = setting(
+        None,
+        "Scale images by this and cut them into tiles of `model.size`, or 0 for whole images; by default as needed",
+        0,
+        MAX_TILE_SCALE,
+    )
+    tile_overlap: float = setting(0.2, "Least share of a tile that its neighbour has too", 0, MAX_TILE_OVERLAP)
     resize: Literal["letterbox", "stretch"] = setting("letterbox", "How an image is fitted to the input")
     weights: str = setting("", "A model file to fine-tune, or Darknet weights for `model.name`")
     pretrained: bool | None = setting(
@@ -55,12 +82,21 @@ class ModelConfig:
 
     @property
     def downloads_backbone(self) -> bool:
-        wanted = "." in self.name if self.pretrained is None else self.pretrained
-        return wanted and self.name.startswith(TIMM_PREFIX) and not self.weights
+        wanted = "." in self.name or self.name == AUTO if self.pretrained is None else self.pretrained
+        return wanted and (self.name.startswith(TIMM_PREFIX) or self.name == AUTO) and not self.weights
+
+    @property
+    def starts_trained(self) -> bool:
+        return self.downloads_backbone or bool(self.weights)
+
+    @property
+    def needs_anchors(self) -> bool:
+        return self.head == "anchors" or bool(self.anchors) or self.fit_anchors is not None
 
     @property
     def input_size(self) -> tuple[int, int]:
-        return (self.size, self.size) if isinstance(self.size, int) else (self.size[0], self.size[1])
+        assert self.size is not None, "the size has not been chosen yet"
+        return as_size(self.size)
 
 
 @dataclass
@@ -71,6 +107,9 @@ class AugmentConfig:
     scale: float = setting(0.3, "An image is scaled by 1 plus or minus up to this", 0, 0.9)
     shift: float = setting(0.1, "A lone image moves by up to this share of the input", 0, 0.45)
     flip: float = setting(0.5, "Chance of a left-right flip", 0, 1)
+    vertical_flip: float = setting(0.0, "Chance of a top-bottom flip", 0, 1)
+    quarter_turn: float = setting(0.0, "Chance of a quarter turn, to the left or the right", 0, 1)
+    rotation: float = setting(0.0, "A sample turns by up to this many degrees either way", 0, 45)
     hue: float = setting(0.015, "Hue turns by up to this share of a full circle", 0, 0.5)
     saturation: float = setting(1.5, "Saturation is multiplied or divided by up to this", 1, 10)
     brightness: float = setting(1.3, "Brightness is multiplied or divided by up to this", 1, 10)
@@ -107,6 +146,7 @@ class OptimizerConfig:
 @dataclass
 class ScheduleConfig:
     name: Literal["linear", "cosine", "step", "multistep"] = setting("linear", "How the rate decays")
+    peak: float = setting(1.0, "Share of the optimizer's rates that the schedule climbs to", 0, 1)
     warmup_steps: int | None = setting(None, "Steps of warm-up; by default a tenth of the run, up to 2,000", 0)
     warmup_power: float = setting(1.0, "The rate climbs as this power of the step", 0)
     final: float = setting(0.01, "`linear` and `cosine`: the last rate, as a share of the peak", 0, 1)
@@ -117,21 +157,32 @@ class ScheduleConfig:
 
 @dataclass
 class TrainConfig:
-    epochs: int = setting(30, "Passes over the training images", 1)
+    epochs: int | None = setting(30, "Passes over the training images, or `null` to fit them to the data", 1)
+    minutes: float | None = setting(
+        None, "Choose `train.steps` so that training takes this long; overrides `train.epochs`", 0.01, 10**6
+    )
     steps: int | None = setting(None, "Length of the run in steps; overrides `train.epochs`", 1)
-    batch_size: int = setting(8, "Images per step, over all ranks", 1, 65536)
+    batch_size: int | None = setting(
+        8, "Images per step, over all ranks, or `null` to fit them to the machine", 1, 65536
+    )
     micro_batch_size: int | None = setting(
         None, "Most images in one forward pass of a rank; gradients accumulate", 1, free=True
     )
     freeze_backbone: bool = setting(False, "Keep the backbone's weights and BatchNorm statistics as loaded")
+    freeze_stride: int = setting(0, "Keep the layers of a loaded backbone as they are, up to this stride", 0)
     freeze_batch_norm: bool = setting(False, "Keep all BatchNorm statistics as loaded, as small batches may need")
     sync_batch_norm: bool = setting(False, "CUDA: take BatchNorm statistics over all ranks")
     average_decay: float = setting(0.9998, "Decay of the published weight average; 0 for the last weights", 0, 1)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "By default CUDA when there is a GPU", free=True)
     precision: Precision = setting("auto", "By default the fastest that the hardware has", free=True)
     compile: bool | None = setting(
-        None, "Compile the network and the loss; by default on CUDA, for 5,000 steps or more", free=True
+        None, "Compile the network and the loss; by default on CUDA, for 5,000 steps or 30 minutes or more", free=True
     )
+
+    @property
+    def global_batch(self) -> int:
+        assert self.batch_size is not None, "the batch has not been chosen yet"
+        return self.batch_size
 
 
 @dataclass
@@ -157,9 +208,20 @@ class EvalConfig:
     conf: float = setting(0.001, "Least score of a detection", 0, 1, free=True)
     iou: float = setting(0.45, "NMS drops a box that overlaps a better one of its class by more", 0, 1, free=True)
     max_detections: int = setting(100, "Detections kept and scored per image", 11, 10000, free=True)
+    size: int | list[int] | None = setting(None, "Input size; by default the model's own", 32, MAX_SIDE, free=True)
+    tile_scale: float | None = setting(
+        None, "As `model.tile_scale`; by default the model's own", 0, MAX_TILE_SCALE, free=True
+    )
+    tile_overlap: float | None = setting(
+        None, "As `model.tile_overlap`; by default the model's own", 0, MAX_TILE_OVERLAP, free=True
+    )
     batch_size: int = setting(16, "Images per forward pass", 1, 4096, free=True)
     precision: Precision = setting("auto", "By default the fastest that the hardware has", free=True)
     scorer: Scorer = setting("hotcoco", "The library that matches detections to labels", free=True)
+
+
+# The settings above that `Detector.load` takes under the same names.
+DETECTOR_OPTIONS = "precision", "conf", "iou", "max_detections", "batch_size", "size", "tile_scale", "tile_overlap"
 
 
 @dataclass
@@ -190,11 +252,25 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
+    # The keys that the user set, as against the defaults and the built-in recipes.
+    given: frozenset[str] = field(default=frozenset(), compare=False, metadata={"omegaconf_ignore": True})
+
+
+def sections(config: Config) -> dict[str, Any]:
+    return {name: values for name, values in vars(config).items() if dataclasses.is_dataclass(values)}
 
 
 def settings(config: Config) -> Iterator[tuple[str, Any, dataclasses.Field]]:
     """Each dotted key with its value and its declaration."""
-    for section in dataclasses.fields(config):
-        values = getattr(config, section.name)
+    for section, values in sections(config).items():
         for declared in dataclasses.fields(values):
-            yield f"{section.name}.{declared.name}", getattr(values, declared.name), declared
+            yield f"{section}.{declared.name}", getattr(values, declared.name), declared
+
+
+def with_values(config: Config, values: dict[str, Any]) -> Config:
+    """A copy with other values at these dotted keys."""
+    changed = copy.deepcopy(config)
+    for key, value in values.items():
+        section, _, name = key.partition(".")
+        setattr(getattr(changed, section), name, value)
+    return changed

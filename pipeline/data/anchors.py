@@ -3,12 +3,15 @@
 import numpy as np
 
 from pipeline.images import Resize, Size, fitted_size
+from pipeline.tiling import Tiling
 
 _ROUNDS = 30
 
 
-def sizes_in_input(box_sizes: np.ndarray, canvas: Size, resize: Resize) -> np.ndarray:
+def sizes_in_input(box_sizes: np.ndarray, canvas: Size, resize: Resize, tiling: Tiling | None = None) -> np.ndarray:
     """From rows as `ShardSet.box_sizes` gives them to widths and heights in input pixels, at least 1."""
+    if tiling:
+        return np.maximum(box_sizes[:, 2:] * tiling.scale, 1)
     fitted = np.array([fitted_size((width, height), canvas, resize) for width, height in box_sizes[:, :2].tolist()])
     return np.maximum(box_sizes[:, 2:] * fitted / box_sizes[:, :2], 1)
 

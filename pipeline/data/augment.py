@@ -1,4 +1,4 @@
-"""Mosaic, mixup, scale and shift, flip and colour. Each pixel of a sample is resized once, straight into the batch."""
+"""Mosaic, mixup, scale and shift, flips, turns and colour. A sample is resized once, straight into the batch."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from pipeline.data.records import CROWD
 from pipeline.images import PADDING, Picture, Region, Resize, Size, fitted_size, paste
 
 _LEAST_VISIBLE_SHARE = 0.2
-_LEAST_SIDE_PIXELS = 1.0
+LEAST_SIDE_PIXELS = 1.0
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _FROM_YIQ = np.linalg.inv(_TO_YIQ)
 
@@ -34,40 +34,64 @@ class Augmenter:
 
     def draw(self, canvas: np.ndarray, sources: Sequence[LabelledPicture], rng: np.random.Generator) -> Labels:
         """Fill `canvas` (height, width, 3) from one picture, or from four as a mosaic with a fifth blended in."""
-        canvas.fill(PADDING)
-        mosaic = len(sources) > 1 and rng.random() < self.config.mosaic
-        corners, classes = self._mosaic(canvas, sources[:4], rng) if mosaic else self._alone(canvas, sources[0], rng)
-        if mosaic and len(sources) == 5 and rng.random() < self.config.mixup:
-            layer = np.full_like(canvas, PADDING)
-            corners, classes = _joined([(corners, classes), self._alone(layer, sources[4], rng)])
-            cv2.addWeighted(canvas, 0.5, layer, 0.5, 0, dst=canvas)
-        if rng.random() < self.config.flip:
+        config, (height, width) = self.config, canvas.shape[:2]
+        # What is switched off draws no number, so it leaves the other draws as they are.
+        if config.quarter_turn and rng.random() < config.quarter_turn:
+            sideways = np.empty((width, height, 3), np.uint8)
+            corners, classes = self._compose(sideways, sources, (width, height), rng)
+            matrix = [[0, -1, width], [1, 0, 0]] if rng.random() < 0.5 else [[0, 1, 0], [-1, 0, height]]
+            corners, classes = _warp(sideways, canvas, np.array(matrix, float), (corners, classes))
+        else:
+            corners, classes = self._compose(canvas, sources, (width, height), rng)
+        if rng.random() < config.flip:
             cv2.flip(canvas, 1, dst=canvas)
-            corners = boxes.mirror(corners, canvas.shape[1])
+            corners = boxes.mirror(corners, width)
+        if config.vertical_flip and rng.random() < config.vertical_flip:
+            cv2.flip(canvas, 0, dst=canvas)
+            corners = boxes.transformed(corners, np.array([[1, 0, 0], [0, -1, height]]))
+        if config.rotation:
+            turn = cv2.getRotationMatrix2D((width / 2, height / 2), rng.uniform(-config.rotation, config.rotation), 1)
+            corners, classes = _warp(canvas.copy(), canvas, turn, (corners, classes))
         cv2.transform(canvas, self._colour_matrix(rng), dst=canvas)
         return corners, classes
 
-    def _alone(self, canvas: np.ndarray, source: LabelledPicture, rng: np.random.Generator) -> Labels:
+    def _compose(
+        self, canvas: np.ndarray, sources: Sequence[LabelledPicture], input_size: Size, rng: np.random.Generator
+    ) -> Labels:
+        """`input_size` sets the scale of the pictures, so that a turned canvas does not change it."""
+        canvas.fill(PADDING)
+        if not (len(sources) > 1 and rng.random() < self.config.mosaic):
+            return self._alone(canvas, sources[0], input_size, rng)
+        labels = self._mosaic(canvas, sources[:4], input_size, rng)
+        if len(sources) == 5 and rng.random() < self.config.mixup:
+            layer = np.full_like(canvas, PADDING)
+            labels = _joined([labels, self._alone(layer, sources[4], input_size, rng)])
+            cv2.addWeighted(canvas, 0.5, layer, 0.5, 0, dst=canvas)
+        return labels
+
+    def _alone(self, canvas: np.ndarray, source: LabelledPicture, input_size: Size, rng: np.random.Generator) -> Labels:
         height, width = canvas.shape[:2]
-        size = self._scaled_size(source, (width, height), rng)
+        size = self._scaled_size(source, input_size, rng)
         shift_x, shift_y = rng.uniform(-self.config.shift, self.config.shift, 2)
         origin = (width - size[0]) // 2 + round(shift_x * width), (height - size[1]) // 2 + round(shift_y * height)
-        return _place(source, canvas, origin, size, (0, 0, width, height))
+        return place(source, canvas, origin, size, (0, 0, width, height))
 
-    def _mosaic(self, canvas: np.ndarray, sources: Sequence[LabelledPicture], rng: np.random.Generator) -> Labels:
+    def _mosaic(
+        self, canvas: np.ndarray, sources: Sequence[LabelledPicture], input_size: Size, rng: np.random.Generator
+    ) -> Labels:
         height, width = canvas.shape[:2]
         x, y = int(rng.uniform(0.25, 0.75) * width), int(rng.uniform(0.25, 0.75) * height)
         quadrants = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
         tiles = []
         for source, quadrant in zip(sources, rng.permutation(4), strict=True):
             left, top, right, bottom = window = quadrants[quadrant]
-            size = self._scaled_size(source, (width, height), rng)
+            size = self._scaled_size(source, input_size, rng)
             # A picture larger than its quadrant shows a random part; a smaller one lies anywhere inside.
             origin = (
                 left + round(rng.random() * (right - left - size[0])),
                 top + round(rng.random() * (bottom - top - size[1])),
             )
-            tiles.append(_place(source, canvas, origin, size, window))
+            tiles.append(place(source, canvas, origin, size, window))
         return _joined(tiles)
 
     def _scaled_size(self, source: LabelledPicture, canvas: Size, rng: np.random.Generator) -> Size:
@@ -88,11 +112,23 @@ def _joined(parts: list[Labels]) -> Labels:
     return np.concatenate([corners for corners, _ in parts]), np.concatenate([classes for _, classes in parts])
 
 
-def _place(source: LabelledPicture, canvas: np.ndarray, origin: Size, size: Size, window: Region) -> Labels:
+def place(source: LabelledPicture, canvas: np.ndarray, origin: Size, size: Size, window: Region) -> Labels:
     """Paste a picture, and keep the boxes of which enough still shows."""
     whole = paste(source.picture, canvas, origin, size, window).to_canvas(source.corners)
+    return _visible_labels(whole, source.classes, window)
+
+
+def _warp(pixels: np.ndarray, canvas: np.ndarray, matrix: np.ndarray, labels: Labels) -> Labels:
+    height, width = canvas.shape[:2]
+    # Boxes count from a pixel's corner, and OpenCV from its centre.
+    centred = np.column_stack([matrix[:, :2], matrix @ (0.5, 0.5, 1) - 0.5])
+    cv2.warpAffine(pixels, centred, (width, height), dst=canvas, borderValue=(PADDING,) * 3)
+    return _visible_labels(boxes.transformed(labels[0], matrix), labels[1], (0, 0, width, height))
+
+
+def _visible_labels(whole: np.ndarray, classes: np.ndarray, window: Region) -> Labels:
     visible = boxes.clip(whole, window)
     sides = boxes.sizes(visible)
     enough = sides.prod(axis=1) >= _LEAST_VISIBLE_SHARE * boxes.sizes(whole).prod(axis=1)
-    keep = (sides.min(axis=1) >= _LEAST_SIDE_PIXELS) & (enough | (source.classes == CROWD))
-    return visible[keep], source.classes[keep]
+    keep = (sides.min(axis=1) >= LEAST_SIDE_PIXELS) & (enough | (classes == CROWD))
+    return visible[keep], classes[keep]

@@ -1,5 +1,6 @@
 """How a model's classes meet a dataset's."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 
@@ -21,6 +22,12 @@ def match_classes(model: list[str], dataset: list[str]) -> ClassMatch | None:
     if any(ours in shared or theirs in shared for ours, theirs in renamed):
         return None
     return ClassMatch(list(range(len(model))), [f"'{ours}' as '{theirs}'" for ours, theirs in renamed])
+
+
+def shared_classes(model: list[str], dataset: list[str]) -> dict[int, int]:
+    """For each of the dataset's classes whose name the model has once, its index there."""
+    counts, position = Counter(model), {name: index for index, name in enumerate(model)}
+    return {index: position[name] for index, name in enumerate(dataset) if counts[name] == 1}
 
 
 def describe_classes(names: list[str]) -> str:

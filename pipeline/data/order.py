@@ -21,6 +21,7 @@ class Draw(enum.IntEnum):
     WINDOW = 2
     AUGMENT = 3
     SIZE = 4
+    CROP = 5
 
 
 def generator(seed: int, draw: Draw, *position: int) -> np.random.Generator:

@@ -17,11 +17,13 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from pipeline.config.schema import Config
 from pipeline.data.augment import Augmenter, LabelledPicture, Labels
 from pipeline.data.batch import Batch, pad_targets
+from pipeline.data.crops import random_crop
 from pipeline.data.order import Draw, SampleOrder, Window, generator, share
 from pipeline.data.records import training_boxes
 from pipeline.data.shard_reader import Sample, ShardSet
 from pipeline.errors import UserError
-from pipeline.images import Size, load_picture
+from pipeline.images import Size, load_picture, load_reduced
+from pipeline.tiling import Tiling
 
 # A mosaic takes the images this far ahead in its lane, so each is decoded once and seen four times.
 # No two gaps are alike, so no two images meet twice.
@@ -43,11 +45,19 @@ class Stream:
 
     @property
     def order(self) -> SampleOrder:
-        return SampleOrder(len(self.shards), self.config.train.batch_size, self.config.run.seed, self.shards.run_length)
+        return SampleOrder(
+            len(self.shards), self.config.train.global_batch, self.config.run.seed, self.shards.run_length
+        )
 
     @property
     def total_steps(self) -> int:
-        return self.config.train.steps or self.config.train.epochs * self.order.steps_per_epoch
+        train = self.config.train
+        assert train.steps or train.epochs, "the length has not been chosen yet"
+        return train.steps or (train.epochs or 0) * self.order.steps_per_epoch
+
+    @property
+    def tiling(self) -> Tiling | None:
+        return Tiling.of(self.config.model.tile_scale, self.config.model.tile_overlap)
 
     def input_size(self, step: int) -> Size:
         augment = self.config.augment
@@ -63,7 +73,17 @@ class Stream:
         with closing(ThreadPool(min(_READERS, len(slots)))) as readers:
             decoder = _Decoder(self, room_bytes=_KEPT_BYTES * (len(self.shards) <= _KEPT_IMAGES))
             lanes = [decoder.pictures(self._windows(slot, first_step, readers)) for slot in slots]
+            if tiling := self.tiling:
+                lanes = [self._crops(lane, tiling, slot, first_step) for slot, lane in zip(slots, lanes, strict=True)]
             yield from self._augmented(lanes, slots, first_step)
+
+    def _crops(
+        self, lane: Iterator[LabelledPicture], tiling: Tiling, slot: int, first_step: int
+    ) -> Iterator[LabelledPicture]:
+        """Cut as soon as an image is decoded, so that what waits for a mosaic is small."""
+        seed, tile = self.config.run.seed, self.config.model.input_size
+        for step in itertools.count(first_step):
+            yield random_crop(next(lane), tiling, tile, generator(seed, Draw.CROP, step, slot))
 
     def _augmented(self, lanes: list[Iterator[LabelledPicture]], slots: range, first_step: int) -> Iterator[_Part]:
         augment, seed = self.config.augment, self.config.run.seed
@@ -118,7 +138,10 @@ class _Decoder:
                 yield self._kept.get(number) or self._decode(number, sample, class_of_category)
 
     def _decode(self, number: int, sample: Sample, class_of_category: dict[int, int]) -> LabelledPicture:
-        picture = load_picture(sample.image, self.stream.largest_input, self.stream.config.model.resize)
+        if tiling := self.stream.tiling:
+            picture = load_reduced(sample.image, tiling.scaled)
+        else:
+            picture = load_picture(sample.image, self.stream.largest_input, self.stream.config.model.resize)
         decoded = LabelledPicture(picture, *training_boxes(sample.labels, class_of_category))
         if picture.pixels.nbytes <= self.room_bytes:
             self._kept[number] = decoded

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipeline.config.schema import EvalConfig
+from pipeline.config.schema import DETECTOR_OPTIONS, EvalConfig
 from pipeline.data.classes import describe_classes, match_classes
 from pipeline.data.order import share
 from pipeline.data.records import ImageLabels, LabelSet
@@ -23,7 +23,7 @@ def detect_together(
     """All ranks call this. Each takes whole batches, so the detections are those that one rank would give."""
 
     def own_share() -> tuple[LabelSet, list[Detection]]:
-        options = {key: getattr(settings, key) for key in ("precision", "conf", "iou", "max_detections", "batch_size")}
+        options = {key: getattr(settings, key) for key in DETECTOR_OPTIONS}
         firsts = share(range(0, len(shards), settings.batch_size), world.rank, world.size)
         detector = Detector.load(model, device=str(world.device), **options)
         return detect_all(detector, shards.part(slice(firsts.start, firsts.stop)))

@@ -1,25 +1,45 @@
 """Faster forms of two blocks, for inference on a CPU. Their results are those of the blocks that they replace."""
 
+from contextlib import ExitStack
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from pipeline.images import Size
 from pipeline.model import specs
-from pipeline.model.blocks import ConvBlock
-from pipeline.model.graph import Network
-from pipeline.model.shapes import output_shapes
+from pipeline.model.blocks import ConvBlock, MaxPoolBlock
+from pipeline.model.network import Network, network_input
 
 
+@torch.inference_mode()
 def use_cpu_kernels(network: Network, size: Size, dtype: torch.dtype) -> None:
     """Replace blocks in a network whose BatchNorm is folded."""
-    shapes = output_shapes(network.layers, size)
     can_pack = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    for index, (layer, block) in enumerate(zip(network.layers, network.blocks, strict=True)):
-        _, height, width = shapes[index - 1]
-        if can_pack and isinstance(block, ConvBlock) and isinstance(block.activation, nn.LeakyReLU):
-            network.blocks[index] = _PackedConv(block.conv, block.activation.negative_slope, [1, *shapes[index - 1]])
-        elif layer == specs.MaxPool(2, 2, 1) and height % 2 == width % 2 == 0:
-            network.blocks[index] = _HalvingMax()
+    for name, shape in _input_shapes(network, size, dtype).items():
+        block = network.get_submodule(name)
+        if isinstance(block, MaxPoolBlock):
+            if block.spec == specs.MaxPool(2, 2, 1) and shape[2] % 2 == shape[3] % 2 == 0:
+                network.set_submodule(name, _HalvingMax())
+        elif can_pack and isinstance(block, ConvBlock) and isinstance(block.activation, nn.LeakyReLU | nn.ReLU):
+            network.set_submodule(
+                name, _PackedConv(block.conv, getattr(block.activation, "negative_slope", 0.0), shape)
+            )
+
+
+def _input_shapes(network: Network, size: Size, dtype: torch.dtype) -> dict[str, list[int]]:
+    """By the name of each block that may have a faster form."""
+    shapes: dict[str, list[int]] = {}
+
+    def note(name: str, _block: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        shapes[name] = list(inputs[0].shape)
+
+    with ExitStack() as hooks:
+        for name, block in network.named_modules():
+            if isinstance(block, ConvBlock | MaxPoolBlock):
+                hooks.enter_context(block.register_forward_pre_hook(partial(note, name)))
+        network(network_input(torch.zeros(1, size[1], size[0], 3), dtype))
+    return shapes
 
 
 class _PackedConv(nn.Module):

@@ -1,28 +1,33 @@
 """The Python way to predict: `Detector.load(path)(images)`."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from PIL import Image
 from torch import Tensor
 
 from pipeline import boxes
-from pipeline.config.schema import Precision
+from pipeline.config.checks import check_config
+from pipeline.config.schema import Config, EvalConfig, ModelConfig, Precision, as_size
 from pipeline.drawing import draw_boxes
 from pipeline.errors import UserError
-from pipeline.images import ImageSource, Placement, Size, fit, load_picture
+from pipeline.images import ImageSource, Placement, Size, fit, load_picture, load_reduced
 from pipeline.inference.cpu_kernels import use_cpu_kernels
+from pipeline.inference.merging import Found, merge_tiles
 from pipeline.inference.postprocess import select_detections
 from pipeline.inference.predictor import Predictor
+from pipeline.model.shapes import check_size
 from pipeline.parallel import map_ahead
 from pipeline.runtime.hardware import choose_device, choose_dtype
 from pipeline.store.model_card import ModelCard
 from pipeline.store.model_file import load_model
+from pipeline.tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,10 @@ class Detections:
 
 @dataclass(frozen=True)
 class Prepared:
-    canvas: np.ndarray
-    placement: Placement
+    """An image as the network takes it: one canvas, or tiles that are cut as they are needed."""
+
+    canvases: Iterable[tuple[np.ndarray, Placement]]
+    count: int
     original_size: Size
 
 
@@ -76,11 +83,18 @@ class Detector:
         iou: float = iou,
         max_detections: int = max_detections,
         batch_size: int = batch_size,
+        size: int | Sequence[int] | None = None,
+        tile_scale: float | None = None,
+        tile_overlap: float | None = None,
     ) -> "Detector":
-        """Open a model file. `device` is auto, cpu, cuda or cuda:N; `precision` is auto, bf16, fp16 or fp32."""
+        """Open a model file. `device` is auto, cpu, cuda or cuda:N; `precision` is auto, bf16, fp16 or fp32.
+
+        `size`, `tile_scale` and `tile_overlap` replace the model's own. A `tile_scale` of 0 takes images whole.
+        """
         chosen = choose_device(str(device))
         dtype = choose_dtype(precision, chosen)
         card, network = load_model(Path(path))
+        card = _overridden(card, size, tile_scale, tile_overlap)
         predictor = Predictor(network, card.size, chosen, dtype)
         if chosen.type == "cpu":
             use_cpu_kernels(network, card.size, dtype)
@@ -104,22 +118,58 @@ class Detector:
         """Results one by one, in order, holding two batches at most."""
         if isinstance(images, Sized) and len(images) == 1:  # Starting a thread would only add to its wait.
             return self.detect(map(self.prepare, images))
-        return self.detect(map_ahead(self.prepare, images, torch.get_num_threads(), ahead=self.batch_size))
+        return self.detect(map_ahead(self.prepare, images, torch.get_num_threads(), self.images_ahead))
+
+    @property
+    def images_ahead(self) -> int:
+        """How many to prepare in advance. An image that is to be tiled waits at its full size."""
+        return 2 if self.card.tiling else self.batch_size
 
     def prepare(self, image: ImageSource) -> Prepared:
-        picture = load_picture(image, self.card.size, self.card.resize)
-        return Prepared(*fit(picture, self.card.size, self.card.resize), picture.size)
+        size, tiling = self.card.size, self.card.tiling
+        if tiling is None:
+            picture = load_picture(image, size, self.card.resize)
+            return Prepared([fit(picture, size, self.card.resize)], 1, picture.size)
+        picture = load_reduced(image, tiling.scaled)
+        regions = tiling.regions(picture.size, size)
+        return Prepared((tiling.cut(picture, region, size) for region in regions), len(regions), picture.size)
 
     def detect(self, images: Iterable[Prepared]) -> Iterator[Detections]:
-        remaining = iter(images)
-        while batch := list(itertools.islice(remaining, self.batch_size)):
-            all_corners, all_scores = self.predict(torch.from_numpy(np.stack([image.canvas for image in batch])))
-            for image, corners, scores in zip(batch, all_corners, all_scores, strict=True):
-                selected = select_detections(corners, scores, self.conf, self.iou, self.max_detections)
-                yield self._in_original(image, *(tensor.cpu().numpy() for tensor in selected))
+        canvases = ((image, *canvas) for image in images for canvas in image.canvases)
+        parts: list[Found] = []
+        regions: list[np.ndarray] = []
+        while batch := list(itertools.islice(canvases, self.batch_size)):
+            outputs = self.predict(torch.from_numpy(np.stack([canvas for _, canvas, _ in batch])))
+            for (image, _, placement), corners, scores in zip(batch, *outputs, strict=True):
+                regions.append(
+                    placement.to_original(np.array([0, 0, *self.card.size])).clip(0, image.original_size * 2)
+                )
+                parts.append(self._select(corners, scores, placement, regions[-1]))
+                if len(parts) == image.count:
+                    yield self._joined(parts, np.array(regions))
+                    parts, regions = [], []
 
-    def _in_original(self, image: Prepared, corners: np.ndarray, scores: np.ndarray, classes: np.ndarray) -> Detections:
-        corners = boxes.clip(image.placement.to_original(corners), (0, 0, *image.original_size))
-        inside = (boxes.sizes(corners) > 0).all(axis=1)  # A box may lie wholly in the grey bars.
-        names = [self.classes[index] for index in classes[inside].tolist()]
-        return Detections(corners[inside].astype(np.float32), scores[inside], classes[inside], names)
+    def _select(self, corners: Tensor, scores: Tensor, placement: Placement, region: np.ndarray) -> Found:
+        selected = select_detections(corners, scores, self.conf, self.iou, self.max_detections)
+        found = Found(*(tensor.cpu().numpy() for tensor in selected))
+        in_original = boxes.clip(placement.to_original(found.corners), tuple(region))
+        inside = (boxes.sizes(in_original) > 0).all(axis=1)  # A box may lie wholly in the grey bars.
+        return Found(in_original[inside], found.scores[inside], found.classes[inside])
+
+    def _joined(self, parts: list[Found], regions: np.ndarray) -> Detections:
+        found = parts[0] if len(parts) == 1 else merge_tiles(parts, regions, self.iou, self.max_detections)
+        names = [self.classes[index] for index in found.classes.tolist()]
+        return Detections(found.corners.astype(np.float32), found.scores, found.classes, names)
+
+
+def _overridden(
+    card: ModelCard, size: int | Sequence[int] | None, scale: float | None, overlap: float | None
+) -> ModelCard:
+    sides = size if size is None or isinstance(size, int) else list(size)
+    check_config(Config(eval=EvalConfig(size=sides, tile_scale=scale, tile_overlap=overlap)))
+    if sides is not None:
+        card = replace(card, size=as_size(sides))
+        check_size(card.architecture, card.size, "size")
+    own = card.tiling or Tiling(0, ModelConfig().tile_overlap)
+    tiling = Tiling.of(own.scale if scale is None else scale, own.overlap if overlap is None else overlap)
+    return replace(card, tiling=tiling)

@@ -5,13 +5,14 @@ import logging
 import warnings
 from pathlib import Path
 
+import msgspec
 import torch
 
 from pipeline.errors import UserError, missing_extra
 from pipeline.files import published
 from pipeline.images import PADDING
 from pipeline.inference.predictor import Predictor
-from pipeline.model.graph import Network
+from pipeline.model.network import Network
 from pipeline.store.model_card import ModelCard
 
 VERSION = 1
@@ -63,6 +64,8 @@ def export_onnx(network: Network, card: ModelCard, path: Path) -> float:
 
 def _metadata(card: ModelCard) -> dict[str, object]:
     preprocessing = {"size": card.size, "resize": card.resize, "padding": PADDING, "channels": "RGB", "divide_by": 255}
+    if card.tiling:
+        preprocessing["tiling"] = msgspec.to_builtins(card.tiling)
     return {
         "version": VERSION,
         "classes": card.classes,

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.images import Size
-from pipeline.model.graph import Network, network_input
-from pipeline.model.specs import BOX_FIELDS
+from pipeline.model.network import Network, network_input
 
 
 class Predictor(nn.Module):
@@ -15,13 +14,13 @@ class Predictor(nn.Module):
         super().__init__()
         self.network = network.fold_batch_norm().requires_grad_(False)
         self.network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._grids, self._device, self._dtype = network.grids(size, device), device, dtype
+        self._decoders, self._device, self._dtype = network.decoders(size, device), device, dtype
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """From what `Network` takes to corners (images, slots, 4) and scores (images, slots, classes)."""
-        heads = self.network(images)
-        corners = [grid.decode(logits) for grid, logits in zip(self._grids, heads, strict=True)]
-        scores = [logits[..., BOX_FIELDS:].sigmoid() * logits[..., 4:BOX_FIELDS].sigmoid() for logits in heads]
+        outputs = list(zip(self._decoders, self.network(images), strict=True))
+        corners = [decoder.decode(logits) for decoder, logits in outputs]
+        scores = [decoder.scores(logits) for decoder, logits in outputs]
         return torch.cat(corners, dim=1), torch.cat(scores, dim=1)
 
     @torch.inference_mode()

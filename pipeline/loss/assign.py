@@ -4,6 +4,7 @@ Each rule makes claims of shape (images, boxes, cells, anchors), which are then 
 depends on what the labels say, so nothing here loops over images or waits for the GPU.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from pipeline.data.batch import Targets
 from pipeline.loss.overlap import iou, shape_iou
-from pipeline.model.head import Grid, centres_and_sizes
+from pipeline.model.heads.anchors import Grid, centres_and_sizes
 from pipeline.model.specs import BOX_FIELDS
 
 _FIT_LEVELS = 2**16
@@ -28,7 +29,9 @@ class Assignment(NamedTuple):
 
 
 @torch.no_grad()
-def assign_dynamic(logits: list[Tensor], targets: Targets, grids: list[Grid], anchor_ratio: float) -> list[Assignment]:
+def assign_dynamic(
+    logits: list[Tensor], targets: Targets, grids: Sequence[Grid], anchor_ratio: float
+) -> list[Assignment]:
     """The default, after SimOTA (arXiv 2107.08430): of the slots nearby, in all heads, those that predict a box best.
 
     A box gets as many as its best IoUs add up to, and at least one. They share one weight, so that a small box counts
@@ -76,10 +79,10 @@ def _slots_nearby(targets: Targets, grid: Grid, anchor_ratio: float) -> Tensor:
 
 def _best_box_wins(targets: Targets, grid: Grid, slots: Tensor, fit: Tensor, weights: Tensor) -> Assignment:
     """`fit` rates each claim from 0 to 1, and `weights` are by box. Slots inside a crowd are not negatives."""
-    positive, owners = _owners(grid, slots, (fit * _FIT_LEVELS).long().clamp(0))
+    positive, owners = claim_owners(grid.slots, slots, fit)
     classes = targets.classes.gather(1, owners)[..., None] == torch.arange(grid.spec.classes, device=slots.device)
-    negative = ~positive & ~_in_crowd(targets, grid)
-    return Assignment(positive, weights.gather(1, owners) * positive, negative, _boxes_of(targets, owners), classes)
+    negative = ~positive & ~in_crowd(targets, (grid.slot_cells + 0.5) * grid.stride)
+    return Assignment(positive, weights.gather(1, owners) * positive, negative, boxes_of(targets, owners), classes)
 
 
 def assign_best_per_head(targets: Targets, grid: Grid, ignore_iou: float) -> Assignment:
@@ -88,7 +91,7 @@ def assign_best_per_head(targets: Targets, grid: Grid, ignore_iou: float) -> Ass
     # The port measures in cells, and counts both ends of a side.
     fit = shape_iou(sizes[:, :, None] / grid.stride + 1, grid.all_anchors[grid.mask] / grid.stride + 1)
     best = fit.argmax(-1, keepdim=True) == torch.arange(len(grid.mask), device=fit.device)
-    ignored, _ = _owners(grid, _slots_at_own_cell(targets, grid, fit > ignore_iou))
+    ignored, _ = claim_owners(grid.slots, _slots_at_own_cell(targets, grid, fit > ignore_iou))
     return _last_box_wins(targets, grid, best)._replace(negative=~ignored)
 
 
@@ -105,12 +108,12 @@ def assign_best_overall(logits: Tensor, targets: Targets, grid: Grid, ignore_iou
 def _last_box_wins(targets: Targets, grid: Grid, anchors: Tensor) -> Assignment:
     """Boxes that land on one slot leave it the last one's geometry and all their classes."""
     slots = _slots_at_own_cell(targets, grid, anchors)
-    positive, owners = _owners(grid, slots)
+    positive, owners = claim_owners(grid.slots, slots)
     count = grid.spec.classes
     classes = positive.new_zeros(len(slots), (grid.slots + 1) * count)
     classes.scatter_(1, (slots * count + targets.classes[..., None, None]).flatten(1), True)
     return Assignment(
-        positive, positive.float(), ~positive, _boxes_of(targets, owners), classes.unflatten(1, (-1, count))[:, :-1]
+        positive, positive.float(), ~positive, boxes_of(targets, owners), classes.unflatten(1, (-1, count))[:, :-1]
     )
 
 
@@ -127,20 +130,21 @@ def _slots(grid: Grid, cells: Tensor, claimed: Tensor) -> Tensor:
     return torch.where(claimed, first[..., None] + torch.arange(anchors, device=cells.device), grid.slots)
 
 
-def _owners(grid: Grid, slots: Tensor, priority: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """For each slot: whether it is claimed, and by which box. The highest priority wins, and then the last box."""
+def claim_owners(count: int, slots: Tensor, fit: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """For each of `count` slots: whether it is claimed, and by which box. The best fit wins, and then the last box."""
     images, rows = slots.shape[:2]
-    rank = torch.arange(rows, device=slots.device)[:, None, None].expand_as(slots)
-    if priority is not None:
-        rank = priority * rows + rank
-    best = slots.new_full((images, grid.slots + 1), -1).scatter_reduce(1, slots.flatten(1), rank.flatten(1), "amax")
+    slots = slots.flatten(2)
+    rank = torch.arange(rows, device=slots.device)[:, None].expand_as(slots)
+    if fit is not None:
+        rank = (fit.flatten(2) * _FIT_LEVELS).long().clamp(0) * rows + rank
+    best = slots.new_full((images, count + 1), -1).scatter_reduce(1, slots.flatten(1), rank.flatten(1), "amax")
     return best[:, :-1] >= 0, best[:, :-1] % rows
 
 
-def _boxes_of(targets: Targets, owners: Tensor) -> Tensor:
+def boxes_of(targets: Targets, owners: Tensor) -> Tensor:
     return targets.boxes.gather(1, owners[..., None].expand(-1, -1, 4))
 
 
-def _in_crowd(targets: Targets, grid: Grid) -> Tensor:
-    centres, crowds = ((grid.slot_cells + 0.5) * grid.stride)[:, None], targets.crowds[:, None]
+def in_crowd(targets: Targets, centres: Tensor) -> Tensor:
+    centres, crowds = centres[:, None], targets.crowds[:, None]
     return ((centres > crowds[..., :2]) & (centres < crowds[..., 2:])).all(-1).any(-1)

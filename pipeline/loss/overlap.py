@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pipeline.model.head import centres_and_sizes
+from pipeline.model.heads.anchors import centres_and_sizes
 
 _TINY = 1e-9
 

@@ -7,7 +7,7 @@ from torch.nn.functional import softplus
 
 from pipeline.loss.assign import Assignment
 from pipeline.loss.overlap import complete_iou
-from pipeline.model.head import Grid
+from pipeline.model.heads.anchors import Grid
 from pipeline.model.specs import BOX_FIELDS
 
 

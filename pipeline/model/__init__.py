@@ -1,1 +1,1 @@
-"""A list of layer specs, and the module that runs it."""
+"""The description of a network, and the modules that run it."""

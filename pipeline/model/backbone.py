@@ -1,6 +1,9 @@
-"""timm backbones, which feed the same neck and heads as Darknet-53."""
+"""timm's networks as backbones."""
 
+import functools
+import logging
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
 import timm
@@ -9,38 +12,48 @@ from torch import Tensor, nn
 
 from pipeline.errors import UserError, nearest
 from pipeline.images import Size
-from pipeline.model.builtins import with_three_heads
+from pipeline.model import specs
 from pipeline.model.folding import fold_traced
-from pipeline.model.specs import Feature, Layers, TimmBackbone
-
-STRIDES = (8, 16, 32)
+from pipeline.model.specs import TIMM_STRIDES
 
 
-def timm_layers(name: str, size: Size) -> Layers:
-    """YOLOv3 on the named backbone. Its maps are chosen by stride, since their indices differ between families."""
+@functools.cache
+def describe_timm(name: str, size: Size) -> tuple[specs.TimmBackbone, int]:
+    """The backbone and its count of parameters. Maps are chosen by stride, since indices differ between families."""
     _require_known(name)
     published = timm.models.get_pretrained_cfg(name)
     fixed_size = size if published and published.fixed_input_size else None
     model = _create(name, fixed_size)
     strides, channels = model.feature_info.reduction(), model.feature_info.channels()
     position = {stride: index for index, stride in enumerate(strides)}
-    if not position.keys() >= set(STRIDES):
+    if not position.keys() >= set(TIMM_STRIDES):
         raise UserError(
             f"timm/{name} gives feature maps at strides {strides}, and YOLOv3 needs 8, 16 and 32. "
             "Choose a backbone with stages, such as timm/resnet18."
         )
-    indices = tuple(model.feature_info.out_indices[position[stride]] for stride in STRIDES)
-    colours = model.pretrained_cfg
-    backbone = TimmBackbone(name, indices, tuple(colours["mean"]), tuple(colours["std"]), fixed_size)
-    features = [Feature(index, channels[position[stride]], stride) for index, stride in enumerate(STRIDES)]
-    return with_three_heads([backbone, *features], stride_8=1, stride_16=2)
+    spec = specs.TimmBackbone(
+        name,
+        indices=tuple(model.feature_info.out_indices[position[stride]] for stride in TIMM_STRIDES),
+        channels=tuple(channels[position[stride]] for stride in TIMM_STRIDES),
+        mean=tuple(model.pretrained_cfg["mean"]),
+        std=tuple(model.pretrained_cfg["std"]),
+        fixed_size=fixed_size,
+    )
+    return spec, sum(parameter.numel() for parameter in model.parameters())
 
 
-class TimmBlock(nn.Module):
+@functools.lru_cache(maxsize=1)
+def pretrained_weights(spec: specs.TimmBackbone) -> dict[str, Tensor]:
+    """From the Hugging Face cache, or else downloaded into it."""
+    logging.getLogger("timm.models._builder").setLevel(logging.ERROR)  # It lists the classifier's unused tensors.
+    return _create(spec.name, spec.fixed_size, out_indices=spec.indices, pretrained=True).state_dict()
+
+
+class TimmBackbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: TimmBackbone) -> None:
+    def __init__(self, spec: specs.TimmBackbone) -> None:
         super().__init__()
         _require_known(spec.name)
         self.spec = spec
@@ -48,19 +61,35 @@ class TimmBlock(nn.Module):
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
 
-    def forward(self, images: Tensor) -> list[Tensor]:
-        maps = self.model((images - self.mean) / self.std)
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        maps = self.model((inputs[0] - self.mean) / self.std)
         channels_come_last = getattr(self.model, "output_fmt", None) == "NHWC"
         return [features.permute(0, 3, 1, 2) if channels_come_last else features for features in maps]
 
-    def download_weights(self) -> None:
-        pretrained = _create(self.spec.name, self.spec.fixed_size, out_indices=self.spec.indices, pretrained=True)
-        self.model.load_state_dict(pretrained.state_dict())
+    def load_pretrained(self) -> None:
+        self.model.load_state_dict(pretrained_weights(self.spec))
+
+    @torch.no_grad()
+    def modules_up_to(self, stride: int) -> list[nn.Module]:
+        """The layers with weights, up to the last whose output has this stride or a finer one."""
+        image, calls = self._blank_image(), []
+
+        def note(module: nn.Module, _inputs: object, output: Any) -> None:
+            is_map = isinstance(output, Tensor) and output.ndim == 4
+            calls.append((module, is_map and output.shape[2] * stride >= min(image.shape[2:])))
+
+        weighted = [module for module in self.modules() if list(module.parameters(recurse=False))]
+        with ExitStack() as hooks:
+            for module in weighted:
+                hooks.enter_context(module.register_forward_hook(note))
+            self.eval()([image])
+        last = max((index for index, (_, is_fine) in enumerate(calls) if is_fine), default=-1)
+        return [module for module, _ in calls[: last + 1]]
 
     def freeze_unused(self) -> None:
         """Some backbones keep layers that no feature map passes through, and DDP would wait for their gradients."""
         trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        total = torch.stack([features.sum() for features in self.eval()(self._blank_image())]).sum()
+        total = torch.stack([features.sum() for features in self.eval()([self._blank_image()])]).sum()
         for parameter, gradient in zip(
             trainable, torch.autograd.grad(total, trainable, allow_unused=True), strict=True
         ):
@@ -89,5 +118,10 @@ def _create(name: str, fixed_size: Size | None, **options: Any) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return timm.create_model(name, features_only=True, **options)
     except Exception as error:  # timm and the hub raise many kinds, none of them ours.
-        remedy = "Check the network, or set model.pretrained=false" if options.get("pretrained") else "Choose another"
-        raise UserError(f"timm/{name} cannot be loaded as a backbone: {error}. {remedy}.") from None
+        if not options.get("pretrained"):
+            raise UserError(f"timm/{name} cannot be used as a backbone: {error}. Choose another.") from None
+        raise UserError(
+            f"The weights of timm/{name} are not in the Hugging Face cache, and could not be downloaded "
+            f"({str(error).partition('. ')[0]}). Check the network, or copy the cache from another machine. "
+            "RECIPE=quick trains from scratch, with no download."
+        ) from None

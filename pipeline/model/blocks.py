@@ -85,10 +85,22 @@ class MaxPoolBlock(nn.Module):
         return functional.max_pool2d(functional.pad(features, (before, after) * 2, value=-torch.inf), size, stride)
 
 
-class FeatureBlock(nn.Module):
-    def __init__(self, spec: specs.Feature) -> None:
-        super().__init__()
-        self.index = spec.index
+def build_block(layer: specs.Layer, in_channels: int) -> nn.Module:
+    match layer:
+        case specs.Conv():
+            return ConvBlock(layer, in_channels)
+        case specs.Shortcut():
+            return ShortcutBlock(layer)
+        case specs.Route():
+            return RouteBlock(layer)
+        case specs.MaxPool():
+            return MaxPoolBlock(layer)
+        case specs.Upsample():
+            return nn.Upsample(scale_factor=layer.stride)
+        case specs.Dropout():
+            return nn.Dropout(layer.probability)
+    raise ValueError("a [yolo] layer belongs to a head")
 
-    def forward(self, maps: list[Tensor]) -> Tensor:
-        return maps[self.index]
+
+def relu_conv(in_channels: int, filters: int, size: int, stride: int = 1) -> ConvBlock:
+    return ConvBlock(specs.Conv(filters, size, stride, padding=size // 2, activation="relu"), in_channels)

@@ -1,4 +1,4 @@
-"""The built-in networks, as published for COCO's 80 classes. `specs.with_heads` fits one to a dataset."""
+"""The built-in networks, as published for COCO's 80 classes. Each is a list of Darknet layers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -45,22 +45,26 @@ def _pyramid_pooling(source: int) -> list[Layer]:
     return [*pools, Route((source + 5, source + 3, source + 1, source)), _conv(512, 1)]
 
 
-def with_three_heads(backbone: Sequence[Layer], stride_8: int, stride_16: int, spp: bool = False) -> Layers:
-    """YOLOv3's neck and heads, on a backbone whose last layer has stride 32."""
-    layers = list(backbone)
-    for width, lateral, mask in ((512, None, (6, 7, 8)), (256, stride_16, (3, 4, 5)), (128, stride_8, (0, 1, 2))):
+def neck_and_head(start: int, stride_8: int, stride_16: int, width: int = 128, spp: bool = False) -> Layers:
+    """YOLOv3's layers from index `start`, after a map of stride 32. `width` is that of the finest level."""
+    layers: list[Layer] = []
+    for filters, lateral, mask in (
+        (4 * width, None, (6, 7, 8)),
+        (2 * width, stride_16, (3, 4, 5)),
+        (width, stride_8, (0, 1, 2)),
+    ):
         if lateral is not None:
-            layers += _top_down(len(layers), width, lateral)
-        layers += [_conv(width, 1), _conv(2 * width, 3), _conv(width, 1)]
+            layers += _top_down(start + len(layers), filters, lateral)
+        layers += [_conv(filters, 1), _conv(2 * filters, 3), _conv(filters, 1)]
         if spp and lateral is None:
-            layers += _pyramid_pooling(len(layers) - 1)
-        layers += [_conv(2 * width, 3), _conv(width, 1), *_head(2 * width, _ANCHORS, mask)]
+            layers += _pyramid_pooling(start + len(layers) - 1)
+        layers += [_conv(2 * filters, 3), _conv(filters, 1), *_head(2 * filters, _ANCHORS, mask)]
     return tuple(layers)
 
 
 def yolov3(blocks: Sequence[int] = (1, 2, 8, 8, 4), spp: bool = False) -> Layers:
     backbone, stage_ends = _darknet(blocks)
-    return with_three_heads(backbone, stride_8=stage_ends[2], stride_16=stage_ends[3], spp=spp)
+    return *backbone, *neck_and_head(len(backbone), stride_8=stage_ends[2], stride_16=stage_ends[3], spp=spp)
 
 
 def yolov3_tiny() -> Layers:

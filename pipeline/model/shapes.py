@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from pipeline.config.schema import MAX_SIDE
+from pipeline.config.schema import MAX_SIDE, MAX_WIDTH
 from pipeline.errors import UserError
 from pipeline.images import Size
 from pipeline.model import specs
-from pipeline.model.specs import BOX_FIELDS, Layer, Layers
+from pipeline.model.specs import BOX_FIELDS, Architecture, Layer, Layers
 
 MAX_LAYERS = 2_000
 MAX_PARAMETERS = 2_000_000_000
@@ -30,22 +31,33 @@ class LayerError(UserError):
         self.index, self.cause = index, cause
 
 
-def largest_stride(layers: Layers) -> int:
-    """Input sizes must be multiples of this."""
-    strides = {-1: 1}
+def layer_strides(layers: Layers, inputs: Sequence[int] = (1,)) -> dict[int, int]:
+    """Input pixels for each cell, by layer index."""
+    strides = dict(enumerate(inputs, -len(inputs)))
     for index, layer in enumerate(layers):
         stride = strides.get(next(iter(specs.sources(layer, index)), -1), 1)
-        if isinstance(layer, specs.Conv | specs.MaxPool | specs.Feature):
+        if isinstance(layer, specs.Conv | specs.MaxPool):
             stride *= max(1, layer.stride)
         elif isinstance(layer, specs.Upsample):
             stride = max(1, stride // max(1, layer.stride))
         strides[index] = stride
-    return max(strides.values())
+    return strides
 
 
-def check_size(layers: Layers, size: Size, key: str) -> None:
+def largest_stride(architecture: Architecture) -> int:
+    """Input sizes must be multiples of this."""
+    backbone, neck, head = architecture.backbone, architecture.neck, architecture.head
+    every = strides = list(specs.TIMM_STRIDES) if isinstance(backbone, specs.TimmBackbone) else [1]
+    for graph in (part for part in (backbone, neck) if isinstance(part, specs.Graph)):
+        by_layer = layer_strides(graph.layers, strides)
+        every, strides = [*every, *by_layer.values()], [by_layer.get(index, 1) for index in graph.outputs]
+    if isinstance(head, specs.AnchorHead):
+        every = every + [stride * conv.stride for stride, (conv, _) in zip(strides, head.levels, strict=True)]
+    return max(every)
+
+
+def check_sides(stride: int, size: Size, key: str) -> None:
     """`key` is the setting or line that the size came from."""
-    stride = largest_stride(layers)
     for side in size:
         if side % stride or not 0 < side <= MAX_SIDE:
             working = max(1, min(round(side / stride), MAX_SIDE // stride)) * stride
@@ -54,17 +66,54 @@ def check_size(layers: Layers, size: Size, key: str) -> None:
             )
 
 
-def output_shapes(layers: Layers, size: Size) -> dict[int, Shape]:
-    """By layer index, with the image at -1."""
+def check_size(architecture: Architecture, size: Size, key: str) -> None:
+    check_sides(largest_stride(architecture), size, key)
+    backbone = architecture.backbone
+    if isinstance(backbone, specs.TimmBackbone) and backbone.fixed_size not in (None, size):
+        raise UserError(f"{key}: timm/{backbone.name} takes one input size. Use {list(backbone.fixed_size or ())}.")
+    feature_shapes(architecture, size)
+
+
+def image_shape(size: Size) -> Shape:
+    return Shape(3, size[1], size[0])
+
+
+def feature_shapes(architecture: Architecture, size: Size) -> tuple[list[Shape], list[Shape]]:
+    """The maps that the backbone gives, and those that the neck gives."""
+    backbone, neck, head = architecture.backbone, architecture.neck, architecture.head
+    if isinstance(backbone, specs.TimmBackbone):
+        pairs = zip(backbone.channels, specs.TIMM_STRIDES, strict=True)
+        features = [Shape(channels, size[1] // stride, size[0] // stride) for channels, stride in pairs]
+    else:
+        features = _graph_outputs(backbone, [image_shape(size)])
+    if isinstance(neck, specs.PathAggregation):
+        _require_within(1, MAX_WIDTH, width=neck.width)
+        mixed = [shape._replace(channels=neck.width) for shape in features]
+    else:
+        mixed = _graph_outputs(neck, features)
+    if isinstance(head, specs.AnchorHead):
+        for level, shape in zip(head.levels, mixed, strict=True):
+            output_shapes(level, [shape])
+    else:
+        _require_within(1, MAX_WIDTH, width=head.width)
+    return features, mixed
+
+
+def _graph_outputs(graph: specs.Graph, inputs: Sequence[Shape]) -> list[Shape]:
+    shapes = output_shapes(graph.layers, inputs)
+    return [shapes[index] for index in graph.outputs]
+
+
+def output_shapes(layers: Layers, inputs: Sequence[Shape]) -> dict[int, Shape]:
+    """By layer index, with the inputs below 0."""
     if len(layers) > MAX_LAYERS:
         raise LayerError(MAX_LAYERS, f"a network may have {MAX_LAYERS:,} layers at most")
-    shapes = {-1: Shape(3, size[1], size[0])}
+    shapes = dict(enumerate(inputs, -len(inputs)))
     parameters = 0
     for index, layer in enumerate(layers):
         sources = specs.sources(layer, index)
-        joins = isinstance(layer, specs.Route | specs.Shortcut)
-        if not sources or any(source not in shapes or (joins and source < 0) for source in sources):
-            raise LayerError(index, f"it reads a layer that is not there. Use 0 to {index - 1}, or -1 to -{index}")
+        if not sources or any(source not in shapes for source in sources):
+            raise missing_source(index)
         try:
             shapes[index] = _output_shape(layer, [shapes[source] for source in sources])
         except ValueError as error:
@@ -76,6 +125,10 @@ def output_shapes(layers: Layers, size: Size) -> dict[int, Shape]:
         if not 0 < min(shapes[index]) <= math.prod(shapes[index]) <= MAX_VALUES_PER_MAP:
             raise LayerError(index, f"its output {tuple(shapes[index])} is empty or absurdly large. Check its sizes")
     return shapes
+
+
+def missing_source(index: int) -> LayerError:
+    return LayerError(index, f"it reads a layer that is not there. Use 0 to {index - 1}, or -1 to -{index}")
 
 
 def kernel_weights(conv: specs.Conv, in_channels: int) -> int:
@@ -111,9 +164,6 @@ def _output_shape(layer: Layer, inputs: list[Shape]) -> Shape:
             if not 0 <= layer.group_id < layer.groups or any(other.channels % layer.groups for other in inputs):
                 raise ValueError("groups must divide each source's channels, and group_id must be below it")
             return Shape(sum(other.channels for other in inputs) // layer.groups, height, width)
-        case specs.Feature():
-            _require_within(1, stride=layer.stride)
-            return Shape(layer.channels, height // layer.stride, width // layer.stride)
         case specs.Dropout() if not 0 <= layer.probability < 1:
             raise ValueError(f"probability={layer.probability} is not from 0 to below 1. Use 0.2, say")
         case specs.Yolo():
@@ -134,7 +184,7 @@ def _check_head(head: specs.Yolo, channels: int) -> None:
         )
 
 
-def _require_within(least: int, **values: int) -> None:
+def _require_within(least: int, most: int = MAX_KERNEL, **values: int) -> None:
     for key, value in values.items():
-        if not least <= value <= MAX_KERNEL:
-            raise ValueError(f"{key}={value} is out of range. Use {least} to {MAX_KERNEL}")
+        if not least <= value <= most:
+            raise ValueError(f"{key}={value} is out of range. Use {least} to {most}")

@@ -1,16 +1,18 @@
-"""One list of these specs describes a network. They follow Darknet's layers, and sources are absolute indices.
+"""Plain data that describes a network: Darknet's layers, and the backbone, neck and head that a network consists of.
 
-A layer reads the layer before it unless it says otherwise. Each `Yolo` layer marks a head's output.
+A layer reads the layer before it unless it says otherwise. Sources are absolute indices.
 """
 
-import itertools
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 Activation = Literal["linear", "leaky", "relu", "logistic", "mish", "swish"]
 Anchor = tuple[float, float]  # width and height in input pixels
 BOX_FIELDS = 5  # x, y, width, height and objectness come before the classes
+TIMM_STRIDES = (8, 16, 32)
 
 
 class _Spec(msgspec.Struct, frozen=True, tag=str.lower, forbid_unknown_fields=True):
@@ -64,24 +66,71 @@ class Yolo(_Spec, frozen=True):
     scale_xy: float = 1.0  # a centre may lie (scale_xy - 1) / 2 cells outside its own
 
 
-class TimmBackbone(_Spec, frozen=True):
-    """Always the first layer. `Feature` layers pick its maps."""
+Layer = Conv | Shortcut | Route | Upsample | MaxPool | Dropout | Yolo
+Layers = tuple[Layer, ...]
 
+
+class Graph(_Spec, frozen=True):
+    """Darknet layers as a backbone or a neck. Its n input maps have the indices -n to -1."""
+
+    layers: Layers
+    outputs: tuple[int, ...]
+
+
+class TimmBackbone(_Spec, frozen=True):
     name: str
-    indices: tuple[int, ...]
+    indices: tuple[int, ...]  # timm's numbers for the maps at strides 8, 16 and 32
+    channels: tuple[int, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]
     fixed_size: tuple[int, int] | None = None  # for attention that is built for one input size
 
 
-class Feature(_Spec, frozen=True):
-    index: int
-    channels: int
-    stride: int
+class PathAggregation(_Spec, frozen=True):
+    """A neck that passes features from coarse maps to fine ones, and then back."""
+
+    width: int
 
 
-Layer = Conv | Shortcut | Route | Upsample | MaxPool | Dropout | Yolo | TimmBackbone | Feature
-Layers = tuple[Layer, ...]
+class AnchorHead(_Spec, frozen=True):
+    """YOLOv3's head: for each map, an output convolution and the anchors that it predicts."""
+
+    levels: tuple[tuple[Conv, Yolo], ...]
+
+    @property
+    def classes(self) -> int:
+        return self.levels[0][1].classes
+
+    @property
+    def anchor_count(self) -> int:
+        return max(len(yolo.anchors) for _, yolo in self.levels)
+
+    def refitted(
+        self, classes: int, anchors: tuple[Anchor, ...] | None = None, scale_xy: float | None = None
+    ) -> "AnchorHead":
+        """The same head for other classes. Anchors and `scale_xy` stay where None is given."""
+        return AnchorHead(
+            tuple(
+                (
+                    replace(conv, filters=len(yolo.mask) * (BOX_FIELDS + classes)),
+                    Yolo(anchors or yolo.anchors, yolo.mask, classes, scale_xy or yolo.scale_xy),
+                )
+                for conv, yolo in self.levels
+            )
+        )
+
+
+class AnchorFreeHead(_Spec, frozen=True):
+    """Separate branches for boxes and for classes, with one prediction in each cell."""
+
+    classes: int
+    width: int
+
+
+class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    backbone: Graph | TimmBackbone
+    neck: Graph | PathAggregation
+    head: AnchorHead | AnchorFreeHead
 
 
 def sources(layer: Layer, index: int) -> tuple[int, ...]:
@@ -91,34 +140,15 @@ def sources(layer: Layer, index: int) -> tuple[int, ...]:
             return layer.sources
         case Shortcut():
             return index - 1, *layer.sources
-        case Feature():
-            return (0,)
     return (index - 1,)
 
 
-def heads(layers: Layers) -> dict[int, Yolo]:
+def renumbered(layer: Layer, new_index: Callable[[int], int]) -> Layer:
+    """The same layer in a list whose indices have changed."""
+    if isinstance(layer, Route | Shortcut):
+        return replace(layer, sources=tuple(map(new_index, layer.sources)))
+    return layer
+
+
+def yolo_layers(layers: Layers) -> dict[int, Yolo]:
     return {index: layer for index, layer in enumerate(layers) if isinstance(layer, Yolo)}
-
-
-def with_heads(layers: Layers, classes: int, anchors: tuple[Anchor, ...] | None, scale_xy: float | None) -> Layers:
-    """The same network with outputs for other classes. Anchors and `scale_xy` stay where None is given."""
-    changed = list(layers)
-    for index, head in heads(layers).items():
-        changed[index] = Yolo(anchors or head.anchors, head.mask, classes, scale_xy or head.scale_xy)
-        changed[index - 1] = msgspec.structs.replace(layers[index - 1], filters=len(head.mask) * (BOX_FIELDS + classes))
-    return tuple(changed)
-
-
-def backbone_length(layers: Layers) -> int:
-    """How many leading layers form the backbone: 75 in YOLOv3 and 13 in YOLOv3-tiny.
-
-    It runs through the last stage's last shortcut. Without shortcuts, it ends where that stage first narrows.
-    """
-    if isinstance(layers[0], TimmBackbone):
-        return 1 + len(layers[0].indices)
-    trunk = list(enumerate(layers[: min(heads(layers)) - 1]))
-    stage = max((i for i, layer in trunk if isinstance(layer, Conv | MaxPool) and layer.stride > 1), default=0)
-    convs = [(i, layer.filters) for i, layer in trunk[stage:] if isinstance(layer, Conv)]
-    narrows = [i for (_, before), (i, after) in itertools.pairwise(convs) if after < before]
-    shortcuts = [i for i, layer in trunk[stage:] if isinstance(layer, Shortcut)]
-    return shortcuts[-1] + 1 if shortcuts else min(narrows, default=len(trunk))

@@ -24,7 +24,7 @@ from pipeline.evaluation.scoring import Detection, score_detections
 from pipeline.evaluation.summary import bring_up_to_date
 from pipeline.evaluation.table import print_scores
 from pipeline.files import write_bytes, write_json
-from pipeline.locks import locked
+from pipeline.locks import is_locked, locked
 from pipeline.store import results
 from pipeline.store.results import Result, as_text
 from pipeline.store.run_folder import RunFolder, content_name
@@ -152,9 +152,11 @@ class RunEvaluator:
 
 
 def wait_for_run(run: RunFolder, patience_seconds: float) -> None:
-    """A watcher may start before its trainer."""
+    """A watcher may start before its trainer, or while that is timing its steps."""
     deadline = time.monotonic() + patience_seconds
-    while not (run.config_file.exists() or run.path.is_file()) and time.monotonic() < deadline:
+    while not (run.config_file.exists() or run.path.is_file()):
+        if time.monotonic() >= deadline and not is_locked(run.trainer_lock):
+            return
         time.sleep(_POLL_SECONDS)
 
 

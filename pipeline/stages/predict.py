@@ -101,16 +101,22 @@ def _images(detector: Detector, targets: dict[Path, Path], unreadable: list[Path
             unreadable.append(source)
             return None
 
+    def taken(source: Path, image: Prepared) -> Prepared:
+        waiting.append(source)
+        return image
+
     def draw(pair: tuple[Path, Detections]) -> _Found:
         source, found = pair
         targets[source].parent.mkdir(parents=True, exist_ok=True)
         found.drawn_on(source).save(targets[source], quality=90)
         return source, None, found
 
+    waiting: deque[Path] = deque()  # files that the detector has taken and not yet answered
     threads = torch.get_num_threads()
-    prepared = filter(None, map_ahead(prepare, with_bar(targets, "Images", len(targets)), threads, detector.batch_size))
-    for_names, for_network = itertools.tee(prepared)
-    results = zip((source for source, _ in for_names), detector.detect(image for _, image in for_network), strict=True)
+    prepared = filter(
+        None, map_ahead(prepare, with_bar(targets, "Images", len(targets)), threads, detector.images_ahead)
+    )
+    results = ((waiting.popleft(), found) for found in detector.detect(itertools.starmap(taken, prepared)))
     return map_ahead(draw, results, threads, ahead=2 * threads)
 
 

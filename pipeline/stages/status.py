@@ -1,11 +1,14 @@
 """`yolov3 status`: runs side by side."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from pipeline.errors import UserError
+from pipeline.model.names import describe
+from pipeline.store.model_card import read_header
 from pipeline.store.results import as_text, best_step, run_results
-from pipeline.store.run_folder import RunFolder, identity
+from pipeline.store.run_folder import Provenance, RunFolder, identity
 from pipeline.terminal import table_text
 from pipeline.tracking.metrics_log import read_rows
 
@@ -20,16 +23,32 @@ def status(paths: list[Path]) -> int:
         except UserError as error:
             print(f"error: {error}", file=sys.stderr)
             continue
-        rows.append([path, run.state(provenance.total_steps), *_progress(run, provenance.total_steps), *_scores(run)])
+        rows.append(
+            [
+                path,
+                run.state(provenance.total_steps),
+                *_progress(run, provenance.total_steps),
+                *_scores(run),
+                _network(run, provenance),
+                config.model.weights or "-",
+            ]
+        )
         experiments.append(identity(config, provenance.inputs))
     if rows:
         differing = [key for key in experiments[0] if any(other[key] != experiments[0][key] for other in experiments)]
-        columns = ["Run", "State", "Step", "Images/s", "Latest AP", "Best AP", *differing]
+        columns = ["Run", "State", "Step", "Images/s", "Latest AP", "Best AP", "Network", "Parent", *differing]
         cells = [
             [*row, *(str(values[key]) for key in differing)] for row, values in zip(rows, experiments, strict=True)
         ]
         print(table_text(columns, cells, text_columns=2), end="")
     return int(len(rows) < len(paths))
+
+
+def _network(run: RunFolder, provenance: Provenance) -> str:
+    if not provenance.network:  # Version 1 did not record it.
+        with suppress(UserError):
+            return describe(read_header(run.model_file("last")).card.architecture)
+    return provenance.network or "-"
 
 
 def _progress(run: RunFolder, total_steps: int) -> tuple[str, str]:

@@ -1,62 +1,74 @@
-"""`yolov3 summary`: a network's layers, with their shapes and costs."""
+"""`yolov3 summary`: a network's layers or parts, with their shapes and costs."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from pipeline.config.schema import ModelConfig
 from pipeline.images import Size
 from pipeline.model import specs
 from pipeline.model.darknet.cfg import read_cfg
-from pipeline.model.graph import Network
-from pipeline.model.shapes import check_size, kernel_weights, output_shapes
-from pipeline.stages.model_setup import is_cfg, is_model_file, named_layers
-from pipeline.store.model_card import read_header
+from pipeline.model.darknet.parts import has_darknet_form, join_layers
+from pipeline.model.names import describe, is_cfg
+from pipeline.model.network import Network
+from pipeline.model.shapes import check_size, image_shape, kernel_weights, output_shapes
+from pipeline.stages.model_design import named_architecture
+from pipeline.store.model_card import is_model_file, read_header
 from pipeline.terminal import table_text
 
 _DEFAULT_SIZE = (416, 416)
 
 
+class _Row(NamedTuple):
+    name: int | str
+    kind: str
+    sources: str
+    output: str
+    parameters: int
+    flops: int
+
+
 def summary(name: str, size: Size | None) -> None:
-    if is_cfg(name) or is_model_file(name):
-        described = read_cfg(Path(name)) if is_cfg(name) else read_header(Path(name)).card
-        layers, size = described.layers, size or described.size
+    if is_model_file(name):
+        card = read_header(Path(name)).card
+        architecture, size = card.architecture, size or card.size
     else:
-        size = size or _DEFAULT_SIZE
-        layers = named_layers(name, size)
-    check_size(layers, size, "--size")
-    shapes = output_shapes(layers, size)
-    # Only a timm backbone has to run to be counted.
-    with torch.device("cpu" if isinstance(layers[0], specs.TimmBackbone) else "meta"):
-        network = Network(layers, size).eval()
+        size = size or (read_cfg(Path(name)).size if is_cfg(name) else _DEFAULT_SIZE)
+        architecture = named_architecture(ModelConfig(name=name, size=list(size)))
+    check_size(architecture, size, "--size")
+    by_layer = has_darknet_form(architecture)
+    rows = list(_layer_rows(join_layers(architecture), size) if by_layer else _part_rows(architecture, size))
+    cells = [(*row[:4], f"{row.parameters:,}", f"{row.flops:,}") for row in rows]
+    print(table_text(["Layer" if by_layer else "Part", "Type", "Sources", "Output", "Parameters", "FLOPs"], cells, 3))
+    parameters, flops = sum(row.parameters for row in rows), sum(row.flops for row in rows)
+    whole = f"{len(rows)} layers" if by_layer else describe(architecture)
+    print(f"{whole}, {parameters:,} parameters, {flops / 1e9:.2f} GFLOPs at {size[0]}x{size[1]}")
 
-    rows, total_parameters, total_flops = [], 0, 0
-    for index, (layer, block) in enumerate(zip(layers, network.blocks, strict=True)):
-        channels, height, width = shapes[index]
-        output, flops = f"{width} x {height} x {channels}", 0
+
+def _layer_rows(layers: specs.Layers, size: Size) -> Iterator[_Row]:
+    shapes = output_shapes(layers, [image_shape(size)])
+    for index, layer in enumerate(layers):
+        (channels, height, width), kind, parameters, flops = shapes[index], type(layer).__name__.lower(), 0, 0
+        if isinstance(layer, specs.Conv | specs.MaxPool):
+            kind += f" {layer.size}x{layer.size}/{layer.stride}"
         if isinstance(layer, specs.Conv):
-            flops = 2 * kernel_weights(layer, shapes[index - 1].channels) * height * width
-        elif isinstance(layer, specs.TimmBackbone):
-            with FlopCounterMode(display=False) as counter:
-                block(torch.zeros(1, 3, size[1], size[0]))
-            output, flops = f"{len(layer.indices)} maps", counter.get_total_flops()
-        parameters = sum(parameter.numel() for parameter in block.parameters())
+            weights = kernel_weights(layer, shapes[index - 1].channels)
+            kind += f" {layer.activation}"
+            parameters, flops = weights + layer.filters * (2 if layer.batch_norm else 1), 2 * weights * height * width
         sources = ", ".join("image" if source < 0 else str(source) for source in specs.sources(layer, index))
-        rows.append((index, _describe(layer), sources, output, f"{parameters:,}", f"{flops:,}"))
-        total_parameters, total_flops = total_parameters + parameters, total_flops + flops
-    print(table_text(["Layer", "Type", "Sources", "Output", "Parameters", "FLOPs"], rows, text_columns=3))
-    print(
-        f"{len(layers)} layers, {total_parameters:,} parameters, {total_flops / 1e9:.2f} GFLOPs at {size[0]}x{size[1]}"
-    )
+        yield _Row(index, kind, sources, f"{width} x {height} x {channels}", parameters, flops)
 
 
-def _describe(layer: specs.Layer) -> str:
-    kind = type(layer).__name__.lower()
-    match layer:
-        case specs.Conv():
-            return f"{kind} {layer.size}x{layer.size}/{layer.stride} {layer.activation}"
-        case specs.MaxPool():
-            return f"{kind} {layer.size}x{layer.size}/{layer.stride}"
-        case specs.TimmBackbone():
-            return f"timm/{layer.name}"
-    return kind
+@torch.no_grad()
+def _part_rows(architecture: specs.Architecture, size: Size) -> Iterator[_Row]:
+    maps, source = [torch.zeros(1, 3, size[1], size[0])], "image"
+    for name, part in Network(architecture, size).eval().named_children():
+        with FlopCounterMode(display=False) as counter:
+            maps = part(maps)
+        output = ", ".join(" x ".join(map(str, tensor.shape[:0:-1])) for tensor in maps)
+        parameters = sum(parameter.numel() for parameter in part.parameters())
+        yield _Row(name, type(part).__name__, source, output, parameters, counter.get_total_flops())
+        source = name

@@ -5,7 +5,9 @@ import time
 import warnings
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -14,21 +16,29 @@ from torch import Tensor
 
 from pipeline.errors import UserError
 from pipeline.files import STAGING_PREFIX, file_sha256, flush_to_disk, read_json, require_version, write_json
+from pipeline.model.darknet.parts import Origins, by_part
 from pipeline.runtime.distributed import World, means_lost_peer
-from pipeline.store.model_card import ModelCard
+from pipeline.store.model_card import ModelCard, parse_card
 from pipeline.store.run_folder import steps_in
 
-VERSION = 1
+VERSION = 2
 _RECORD = "checkpoint.json"
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
-class Checkpoint(msgspec.Struct):
+class _Record(msgspec.Struct):
     version: int
     step: int
-    card: ModelCard  # A resumed run takes its anchors from here and does not fit them again.
+    card: dict[str, Any]
     sha256: dict[str, str]  # by file name
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    step: int
+    card: ModelCard  # A resumed run takes its network from here and does not design it again.
+    origins: Origins | None  # of version 1, whose tensors have other names
 
 
 def newest_checkpoint(folder: Path) -> Checkpoint | None:
@@ -37,29 +47,36 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
     for step in reversed(steps):
         path = folder / f"step-{step}"
         try:
-            checkpoint = read_json(path / _RECORD, Checkpoint, "a checkpoint record")
-            whole = all(file_sha256(path / name) == digest for name, digest in checkpoint.sha256.items())
+            record = read_json(path / _RECORD, _Record, "a checkpoint record")
+            whole = all(file_sha256(path / name) == digest for name, digest in record.sha256.items())
         except (UserError, FileNotFoundError):
             whole = False
-        if whole and checkpoint.step == step:
-            require_version(checkpoint.version, VERSION, path)
-            return checkpoint
+        if whole and record.step == step:
+            require_version(record.version, VERSION, path)
+            with suppress(msgspec.ValidationError, LookupError):
+                return Checkpoint(path, step, *parse_card(record.card, record.version))
         print(f"warning: {path} is damaged, and is passed over.")
     if steps:
         raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or delete that folder to start again.")
     return None
 
 
-def load_checkpoint(folder: Path, step: int, tensors: dict[str, Tensor]) -> None:
+def load_checkpoint(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
     """Fill `tensors` in place. Each rank reads everything, so the world may have another size than the writer's."""
-    reader = dcp.FileSystemReader(folder / f"step-{step}")
+    reader = dcp.FileSystemReader(checkpoint.path)
+    stored_as = {name: name for name in reader.read_metadata().state_dict_metadata}
+    if checkpoint.origins:
+        stored_as = by_part(stored_as, checkpoint.origins)
     # The library would pass over a stored key that we do not ask for.
-    if unmatched := sorted(tensors.keys() ^ reader.read_metadata().state_dict_metadata.keys()):
+    if unmatched := sorted(tensors.keys() ^ stored_as.keys()):
         raise UserError(
             f"{reader.path} does not fit this model and optimizer: {len(unmatched)} tensors, such as {unmatched[0]}, "
             "are on one side only. Resume with the library versions in the run's config.yaml."
         )
-    dcp.load(tensors, storage_reader=reader, no_dist=True)
+    loaded = {stored_as[name]: tensor for name, tensor in tensors.items()}
+    dcp.load(loaded, storage_reader=reader, no_dist=True)
+    for name, tensor in tensors.items():  # Two may share a stored one.
+        tensor.copy_(loaded[stored_as[name]])
 
 
 class CheckpointWriter:
@@ -126,7 +143,7 @@ class CheckpointWriter:
 
     def _publish(self, draft: Path, step: int) -> None:
         hashes = {path.name: file_sha256(path) for path in sorted(draft.iterdir())}
-        write_json(draft / _RECORD, Checkpoint(VERSION, step, self._card, hashes))
+        write_json(draft / _RECORD, _Record(VERSION, step, msgspec.to_builtins(self._card), hashes))
         # One at this step or later can only be a damaged one that the resume passed over.
         self._remove([found for found in steps_in(self._folder) if found >= step])
         draft.rename(self._folder / f"step-{step}")

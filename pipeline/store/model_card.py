@@ -1,6 +1,7 @@
 """What a model file says about itself. It is read from the file's header, with no torch and no weights."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from safetensors import SafetensorError, safe_open
@@ -9,27 +10,44 @@ from pipeline.errors import UserError
 from pipeline.files import require_version
 from pipeline.images import Resize, Size
 from pipeline.model import specs
-from pipeline.model.shapes import check_size, output_shapes
+from pipeline.model.darknet.parts import Origins
+from pipeline.model.shapes import check_size
+from pipeline.store import version_1
+from pipeline.tiling import Tiling
 
-VERSION = 1
+VERSION = 2
 SUFFIX = ".safetensors"
 
 
 class ModelCard(msgspec.Struct, frozen=True):
-    layers: specs.Layers  # with the anchors
+    architecture: specs.Architecture  # with any anchors
     classes: list[str]
     category_ids: list[int]
     size: Size
     resize: Resize
+    tiling: Tiling | None = None
 
 
 class Header(msgspec.Struct, frozen=True):
     card: ModelCard
     sha256: str  # of the card and the weights together
+    origins: Origins | None = None  # of a version 1 file, whose tensors need new names
 
     def as_metadata(self) -> dict[str, str]:
         card = {key: msgspec.json.encode(value).decode() for key, value in msgspec.structs.asdict(self.card).items()}
         return {"format": "pt", "version": str(VERSION), "sha256": self.sha256, **card}
+
+
+def is_model_file(name: str) -> bool:
+    return name.lower().endswith(SUFFIX)
+
+
+def parse_card(fields: dict[str, Any], version: int) -> tuple[ModelCard, Origins | None]:
+    origins = None
+    if version == 1:
+        architecture, origins = version_1.split_layer_list(fields["layers"])
+        fields = fields | {"architecture": architecture}
+    return msgspec.convert(fields, ModelCard), origins
 
 
 def read_header(path: Path) -> Header:
@@ -38,23 +56,17 @@ def read_header(path: Path) -> Header:
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-        if not metadata.keys() >= {"version", "layers"}:
+        if not metadata.keys() >= {"version", "classes"}:
             raise ValueError("it has no description of a network")
-        require_version(int(metadata["version"]), VERSION, path)
-        fields = {key: msgspec.json.decode(metadata[key]) for key in ModelCard.__struct_fields__}
-        header = Header(msgspec.convert(fields, ModelCard), metadata["sha256"])
-        _check(header.card, path)
-    except (SafetensorError, msgspec.MsgspecError, KeyError, ValueError, RecursionError) as error:
+        require_version(version := int(metadata["version"]), VERSION, path)
+        fields = {key: msgspec.json.decode(metadata[key]) for key in metadata.keys() - {"format", "sha256"}}
+        card, origins = parse_card(fields, version)
+        if not card.architecture.head.classes == len(card.classes) == len(card.category_ids):
+            raise ValueError("its head does not fit its classes")
+        check_size(card.architecture, card.size, str(path))
+        return Header(card, metadata["sha256"], origins)
+    except (SafetensorError, msgspec.MsgspecError, LookupError, ValueError, RecursionError) as error:
         raise UserError(
             f"{path} is damaged or not one of our model files: {error}. Copy it again, "
             "or convert Darknet files with yolov3 import."
         ) from None
-    return header
-
-
-def _check(card: ModelCard, path: Path) -> None:
-    counts = {head.classes for head in specs.heads(card.layers).values()}
-    if counts != {len(card.classes)} or len(card.classes) != len(card.category_ids):
-        raise ValueError("its heads do not fit its classes")
-    check_size(card.layers, card.size, str(path))
-    output_shapes(card.layers, card.size)

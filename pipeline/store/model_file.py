@@ -11,7 +11,8 @@ from torch import Tensor
 
 from pipeline.errors import UserError
 from pipeline.files import published
-from pipeline.model.graph import Network
+from pipeline.model.darknet.parts import by_part
+from pipeline.model.network import Network
 from pipeline.store.model_card import Header, ModelCard, read_header
 
 
@@ -31,8 +32,8 @@ def load_model(path: Path) -> tuple[ModelCard, Network]:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  # It is not a dict.
             if _digest(file.metadata(), tensors) != header.sha256:
                 raise RuntimeError("its content does not match its hash")
-        network = Network(header.card.layers, header.card.size)
-        network.load_state_dict(tensors)
+        network = Network(header.card.architecture, header.card.size)
+        network.load_state_dict(by_part(tensors, header.origins) if header.origins else tensors)
     except (SafetensorError, RuntimeError) as error:
         raise UserError(f"{path} is damaged: {str(error).splitlines()[0]}. Copy it again.") from None
     return header.card, network.eval()

@@ -17,8 +17,8 @@ Result = dict[str, Any]
 
 
 def conditions(data_fingerprint: str, settings: EvalConfig) -> Result:
-    thresholds = {"conf": settings.conf, "iou": settings.iou, "max_detections": settings.max_detections}
-    return {"data_fingerprint": data_fingerprint} | thresholds
+    names = "conf", "iou", "max_detections", "size", "tile_scale", "tile_overlap"
+    return {"data_fingerprint": data_fingerprint} | {name: getattr(settings, name) for name in names}
 
 
 def of_model(model: Path) -> Result:

@@ -21,7 +21,7 @@ from pipeline.files import file_sha256, fingerprint, remove_drafts, require_vers
 from pipeline.locks import is_locked, locked
 from pipeline.store.model_card import SUFFIX
 
-VERSION = 1
+VERSION = 2
 _LIBRARIES = ("torch", "torchvision", "timm", "webdataset", "numpy", "pillow", "omegaconf", "wandb", "hotcoco")
 
 
@@ -32,6 +32,8 @@ class Provenance(msgspec.Struct):
     code: str
     libraries: dict[str, str]
     inputs: dict[str, str]  # for each setting that names a file or folder, a hash of what it held
+    network: str = ""  # in words
+    chosen: dict[str, str] = {}  # for each setting that was chosen for the user, the reason
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,9 @@ class RunFolder:
     def model_steps(self) -> list[int]:
         return steps_in(self.models_dir, SUFFIX)
 
+    def has_results(self) -> bool:
+        return any(any(folder.glob("[!.]*")) for folder in (self.checkpoints_dir, self.models_dir))
+
     def read_config(self) -> tuple[Config, Provenance]:
         if not self.config_file.is_file():
             raise UserError(f"{self.path} has no config.yaml, so it is not a run. Name a run folder or a model file.")
@@ -98,11 +103,12 @@ class RunFolder:
             provenance = msgspec.convert(recorded, Provenance)
         except (KeyError, TypeError, msgspec.ValidationError):
             raise UserError(f"{self.config_file} was not written by a run. Choose another run folder.") from None
-        return load_config(str(self.config_file)), provenance
+        # Version 1 had no tiles.
+        return load_config(str(self.config_file), ["model.tile_scale=0"] * (provenance.version == 1)), provenance
 
     def check_resumable(self, config: Config, inputs: dict[str, str]) -> Provenance | None:
         """Refuse to mix this experiment with another one here. Gives the record of the run that it continues."""
-        has_results = any(any(folder.glob("[!.]*")) for folder in (self.checkpoints_dir, self.models_dir))
+        has_results = self.has_results()
         if not (self.config_file.exists() or has_results or self.metrics_file.exists()):
             return None
         earlier_config, provenance = self.read_config()
@@ -116,21 +122,29 @@ class RunFolder:
         return None if changes else provenance
 
     @contextmanager
-    def held(self, config: Config, inputs: dict[str, str], total_steps: int, wait: bool) -> Iterator[Provenance]:
-        """Become this run's one trainer, and record the config."""
+    def held(self, wait: bool) -> Iterator[None]:
+        """Become this run's one trainer."""
         with locked(self.trainer_lock, wait) as held:
             if not held:
                 raise UserError(f"Another trainer is running in {self.path}. Stop it, or choose another run.dir.")
-            earlier = self.check_resumable(config, inputs)
             remove_drafts(self.checkpoints_dir)
             with locked(self.reporter_lock, wait=False) as no_reporter:
                 if no_reporter:  # It may be writing the best model or the report.
                     remove_drafts(self.path)
                     remove_drafts(self.models_dir)
-            run_id = earlier.run_id if earlier else f"r{uuid.uuid4().hex[:11]}"
-            provenance = Provenance(VERSION, run_id, total_steps, code_version(), _library_versions(), inputs)
-            write_bytes(self.config_file, to_yaml(config, msgspec.to_builtins(provenance)).encode())
-            yield provenance
+            yield
+
+    def record(
+        self, config: Config, inputs: dict[str, str], total_steps: int, network: str, chosen: dict[str, str]
+    ) -> Provenance:
+        """Write config.yaml. Only the holder of the run may."""
+        earlier = self.check_resumable(config, inputs)
+        run_id, chosen = (earlier.run_id, earlier.chosen) if earlier else (f"r{uuid.uuid4().hex[:11]}", chosen)
+        provenance = Provenance(
+            VERSION, run_id, total_steps, code_version(), _library_versions(), inputs, network, chosen
+        )
+        write_bytes(self.config_file, to_yaml(config, msgspec.to_builtins(provenance)).encode())
+        return provenance
 
     def forget_result(self, step: int) -> None:
         shutil.rmtree(self.result_dir(step), ignore_errors=True)

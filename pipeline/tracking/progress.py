@@ -1,6 +1,7 @@
 """What the user sees of training: a bar on a terminal, and plain lines in a log."""
 
 import sys
+import time
 from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -8,6 +9,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from pipeline.store.results import as_text
 from pipeline.terminal import console
 from pipeline.tracking.metrics_log import Row
+
+_UNTIMED_STEPS, _TIMED_SECONDS = 2, 3  # The first steps also compile and allocate.
 
 
 class ProgressDisplay:
@@ -17,10 +20,18 @@ class ProgressDisplay:
         self._bar = Progress(*columns, console=console(), refresh_per_second=2, disable=not sys.stdout.isatty())
         self._task = self._bar.add_task(self._epoch(first_step + 1), total=total_steps, completed=first_step, row="")
         self._ap = ""
+        self._timed_from = first_step + _UNTIMED_STEPS
+        self._timed_since: float | None = None
         self._bar.start()
 
     def advance(self, step: int) -> None:
         self._bar.update(self._task, completed=step, description=self._epoch(step))
+        if step == self._timed_from:
+            self._timed_since = time.monotonic()
+        elif self._timed_since and (seconds := time.monotonic() - self._timed_since) >= _TIMED_SECONDS:
+            left = (self._total_steps - step) * seconds / (step - self._timed_from)
+            print(f"At this speed, training ends in about {timedelta(seconds=round(left))}.")
+            self._timed_since = None
 
     def show(self, row: Row) -> None:
         left = timedelta(seconds=round(row["seconds_left"]))

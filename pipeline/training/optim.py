@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from pipeline.config.schema import OptimizerConfig, ScheduleConfig
-from pipeline.model.graph import Network
+from pipeline.model.network import Network
 from pipeline.training.muon import Muon
 
 _LONGEST_DEFAULT_WARMUP = 2000
@@ -22,7 +22,10 @@ class Schedule:
     steps_per_epoch: int
 
     def factor(self, step: int) -> float:
-        """The share of the peak rate at a step, counted from 0."""
+        """The share of the optimizer's rates at a step, counted from 0."""
+        return self.config.peak * self._shape(step)
+
+    def _shape(self, step: int) -> float:
         config, warmup = self.config, self.config.warmup_steps
         if warmup is None:
             warmup = min(self.total_steps // 10, _LONGEST_DEFAULT_WARMUP)
@@ -43,7 +46,7 @@ class Schedule:
 def build_optimizer(network: Network, config: OptimizerConfig, dtype: torch.dtype) -> Optimizer:
     """Each group carries its `peak_lr`, and the `name` under which its rate is logged."""
     in_backbone = set(network.backbone.parameters())
-    in_heads = {parameter for index in network.heads for parameter in network.blocks[index - 1].parameters()}
+    in_heads = {parameter for layer in network.head.output_layers() for parameter in layer.parameters()}
     backbone_lr = config.lr if config.backbone_lr is None else config.backbone_lr
     groups: dict[tuple, dict[str, Any]] = {}
     for parameter in filter(lambda parameter: parameter.requires_grad, network.parameters()):

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pipeline.errors import UserError
 from pipeline.images import Size
-from pipeline.model.graph import Network, network_input
+from pipeline.model.network import Network, network_input
 from pipeline.runtime.distributed import World
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config.schema import Config
-from pipeline.model.graph import Network
+from pipeline.model.network import Network
 from pipeline.training.ema import WeightAverage
 from pipeline.training.optim import build_optimizer
 

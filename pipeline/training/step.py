@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pipeline.config.schema import Config
 from pipeline.data.batch import Batch, Targets
 from pipeline.loss.losses import GlobalCounts, Loss, Terms
-from pipeline.model.graph import network_input
+from pipeline.model.network import network_input
 from pipeline.runtime.distributed import World
 from pipeline.training.optim import Schedule
 from pipeline.training.state import TrainState
@@ -51,8 +51,8 @@ class Stepper:
 
     def accumulate_gradients(self, batch: Batch) -> Terms:
         count, height, width, _ = batch.images.shape
-        grids = self.state.network.grids((width, height), self.world.device)
-        counts = GlobalCounts(self.config.train.batch_size, self.world.sum(self.loss.count(batch.targets, grids)))
+        decoders = self.state.network.decoders((width, height), self.world.device)
+        counts = GlobalCounts(self.config.train.global_batch, self.world.sum(self.loss.count(batch.targets, decoders)))
 
         totals: Terms = {}
         size = self.config.train.micro_batch_size or count
@@ -62,7 +62,7 @@ class Stepper:
                 with torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32):
                     logits = self.replica(network_input(batch.images[part], self.dtype))
                 targets = Targets(*(tensor[part] for tensor in batch.targets))
-                terms = (self.compiled_loss or self.loss)(logits, targets, grids, counts)
+                terms = (self.compiled_loss or self.loss)(logits, targets, decoders, counts)
                 # DDP divides by the number of ranks, and the loss is divided by global counts already.
                 self.state.scaler.scale(terms["loss"] * self.world.size).backward()
             totals = {name: value.detach() + totals.get(name, 0) for name, value in terms.items()}

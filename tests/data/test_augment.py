@@ -20,14 +20,37 @@ def source(index, size):
     return LabelledPicture(load_picture(pixels, (160, 128)), corners.astype(float), np.array([index]))
 
 
-@given(st.integers(0, 999), st.sampled_from([1, 4]), st.tuples(*[st.integers(150, 500)] * 2))
-def test_boxes_stay_on_their_pixels(seed, count, size):
+@given(st.integers(0, 999), st.sampled_from([1, 4]), st.tuples(*[st.integers(150, 500)] * 2), st.booleans())
+def test_boxes_stay_on_their_pixels(seed, count, size, turned):
     canvas = np.empty((128, 160, 3), np.uint8)
-    augmenter = Augmenter(AugmentConfig(scale=0.5, shift=0.3, **NO_COLOUR), "letterbox")
+    augmenter = Augmenter(
+        AugmentConfig(scale=0.5, shift=0.3, vertical_flip=turned / 2, quarter_turn=turned / 2, **NO_COLOUR), "letterbox"
+    )
     corners, classes = augmenter.draw(canvas, [source(i, size) for i in range(count)], np.random.default_rng(seed))
     for box, index in zip(corners, classes, strict=True):
         rows, columns = np.nonzero((np.abs(canvas.astype(int) - COLOURS[index]) < 127).all(axis=2))
         assert box == pytest.approx([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=1.1)
+
+
+@given(st.integers(0, 999))
+def test_a_rotated_box_is_the_upright_one_round_its_pixels(seed):
+    canvas = np.empty((256, 256, 3), np.uint8)
+    augmenter = Augmenter(AugmentConfig(scale=0, shift=0, rotation=20, **NO_COLOUR), "letterbox")
+    (box,), _ = augmenter.draw(canvas, [source(0, (160, 128))], np.random.default_rng(seed))
+    rows, columns = np.nonzero((np.abs(canvas.astype(int) - COLOURS[0]) < 127).all(axis=2))
+    assert box == pytest.approx([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=1.5)
+
+
+def test_flips_and_quarter_turns_give_all_eight_orientations_exactly():
+    pixels = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    picture, seen = LabelledPicture(load_picture(pixels), np.zeros((0, 4)), np.zeros(0, int)), set()
+    augmenter = Augmenter(
+        AugmentConfig(scale=0, shift=0, vertical_flip=0.5, quarter_turn=0.5, **NO_COLOUR), "letterbox"
+    )
+    for seed in range(60):
+        augmenter.draw(canvas := np.empty_like(pixels), [picture], np.random.default_rng(seed))
+        seen.add(canvas.tobytes())
+    assert seen == {np.rot90(side, turns).tobytes() for side in (pixels, pixels[::-1]) for turns in range(4)}
 
 
 def test_mixup_blends_in_a_fifth_image_with_its_boxes():

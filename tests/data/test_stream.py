@@ -26,8 +26,9 @@ def assert_same(first, second):
 
 
 @pytest.mark.parametrize("step", [1, 15, 16, 33, 35])
-def test_resuming_needs_only_the_step(shards, step):
-    settings = ["augment.multi_scale=[32,96]", "augment.multi_scale_every_steps=3"]
+@pytest.mark.parametrize("tile_scale", [0, 0.7])
+def test_resuming_needs_only_the_step(shards, step, tile_scale):
+    settings = ["augment.multi_scale=[32,96]", "augment.multi_scale_every_steps=3", f"model.tile_scale={tile_scale}"]
     unbroken = batches(shards / "train", *settings, steps=step + 4)
     assert_same(batches(shards / "train", *settings, first_step=step), unbroken[step:])
 

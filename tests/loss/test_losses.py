@@ -10,10 +10,12 @@ from torchvision.ops import box_iou, complete_box_iou_loss
 from pipeline.config.load import load_config
 from pipeline.config.schema import LossConfig
 from pipeline.data.records import CROWD
-from pipeline.loss.losses import GlobalCounts, build_loss
+from pipeline.loss.anchors import DefaultLoss
+from pipeline.loss.factory import build_loss
+from pipeline.loss.losses import GlobalCounts
 from pipeline.loss.overlap import complete_iou
-from pipeline.model.head import Grid
-from pipeline.model.specs import Yolo
+from pipeline.model.heads.anchors import Grid
+from pipeline.model.specs import AnchorHead, Yolo
 from support import CPU, real_data, targets_of
 
 RECIPES = ["quick", "classic", "paper"]
@@ -39,7 +41,7 @@ def random_logits(images, heads):
 
 
 def terms_of(recipe, logits, targets, heads, *overrides):
-    loss = build_loss(load_config(recipe, overrides).loss)
+    loss = build_loss(load_config(recipe, overrides).loss, AnchorHead(()))
     return loss(logits, targets, heads, GlobalCounts(len(targets.boxes), loss.count(targets, heads)))
 
 
@@ -53,7 +55,7 @@ def test_overlaps_agree_with_torchvision(first, second):
 
 @given(a_box)
 def test_the_default_gives_any_box_slots_that_can_decode_to_it(box):
-    loss, count = build_loss(LossConfig()), 0
+    loss, count = DefaultLoss(LossConfig()), 0
     heads = grids(scale_xy=2.0)
     for grid, wanted in zip(heads, loss.assign(random_logits(1, heads), targets_of([(1, *box)]), heads), strict=True):
         offsets, log_sizes = grid.encode(wanted.boxes)
@@ -73,13 +75,13 @@ def test_the_default_takes_the_nearby_slots_that_predict_a_box_best():
         offsets, log_sizes = grid.encode(torch.tensor(box).expand(1, grid.slots, 4))
         head[0, slots, :4] = torch.cat([offsets.logit(), log_sizes], dim=-1)[0, slots]
         head[0, far, 4:] = 9
-    chosen = build_loss(LossConfig()).assign(logits, targets_of([(1, *box)]), heads)
+    chosen = DefaultLoss(LossConfig()).assign(logits, targets_of([(1, *box)]), heads)
     assert [wanted.positive[0].nonzero()[:, 0].tolist() for wanted in chosen] == exact
 
 
 def test_a_crowd_is_neither_positive_nor_negative():
     grid = grids(2.0)[0]
-    (wanted,) = build_loss(LossConfig()).assign(random_logits(1, [grid]), targets_of([(CROWD, 0, 0, 64, 96)]), [grid])
+    (wanted,) = DefaultLoss(LossConfig()).assign(random_logits(1, [grid]), targets_of([(CROWD, 0, 0, 64, 96)]), [grid])
     assert not wanted.positive.any()
     assert torch.equal(wanted.negative[0], grid.slot_cells[:, 0] >= 2)
 

@@ -1,11 +1,11 @@
-import os
-
 import pytest
 import torch
 
+from pipeline.config.schema import ModelConfig
 from pipeline.errors import UserError
-from pipeline.model.backbone import timm_layers
-from support import YOLOV3, lively_network, micro_settings, run, stepper_and_stream
+from pipeline.model.network import Network
+from pipeline.stages.model_design import named_architecture
+from support import YOLOV3, lively_network, micro_settings, needs_downloads, run, stepper_and_stream, without_hub
 
 FAMILIES = [
     "resnet18",
@@ -17,12 +17,16 @@ FAMILIES = [
 ]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_backbone_feeds_three_heads_and_folds_exactly(name):
-    network, images = lively_network(timm_layers(name, (128, 96)), (128, 96)), torch.rand(1, 3, 96, 128)
-    network.blocks[0].freeze_unused()
-    before = network(images)
-    assert [logits.shape[1] for logits in before] == [3 * (128 // stride) * (96 // stride) for stride in (32, 16, 8)]
+def on_timm(name, size=(128, 96), **settings):
+    return named_architecture(ModelConfig(name=f"timm/{name}", size=list(size), **settings))
+
+
+@pytest.mark.parametrize(("name", "head"), [*((name, None) for name in FAMILIES), ("resnet18", "anchors")])
+def test_a_backbone_feeds_three_levels_and_folds_exactly(name, head):
+    network, images = lively_network(on_timm(name, head=head), (128, 96)), torch.rand(1, 3, 96, 128)
+    network.backbone.freeze_unused()
+    before, cells = network(images), [(128 // stride) * (96 // stride) for stride in (32, 16, 8)]
+    assert [logits.shape[1] for logits in before] == ([3 * count for count in cells] if head else [sum(cells)])
     sum(logits.sum() for logits in before).backward()
     assert all(parameter.grad is not None for parameter in network.parameters() if parameter.requires_grad)
     torch.testing.assert_close(network.fold_batch_norm()(images), before, atol=2e-3, rtol=0)
@@ -40,7 +44,27 @@ def test_a_backbone_feeds_three_heads_and_folds_exactly(name):
 )
 def test_an_unusable_backbone_is_refused(name, message):
     with pytest.raises(UserError, match=message):
-        timm_layers(name, (224, 224))
+        on_timm(name, (224, 224))
+
+
+@pytest.mark.parametrize("head", ["anchors", "anchor-free"])
+@pytest.mark.parametrize("name", ["mobilenetv4_conv_small", "resnet18", "resnet50"])
+def test_the_neck_and_head_are_sized_to_the_backbone(name, head):
+    network = Network(on_timm(name, head=head), (128, 96))
+    backbone, *others = (sum(map(torch.numel, part.parameters())) for part in network.children())
+    assert 0.08 * backbone < sum(others) < 1.6 * backbone
+
+
+@pytest.mark.parametrize(
+    ("name", "prefixes"),
+    [("resnet18", ("conv1", "bn1", "layer1")), ("mobilenetv4_conv_small", ("conv_stem", "bn1", "blocks.0"))],
+)
+def test_freezing_up_to_stride_4_takes_the_stem_and_the_first_stage(name, prefixes):
+    network = Network(on_timm(name), (128, 96))
+    network.freeze(network.backbone.modules_up_to(4))
+    for key, module in network.train().backbone.model.named_modules():
+        if hasattr(module, "weight"):
+            assert module.weight.requires_grad == module.training != key.startswith(prefixes)
 
 
 def test_a_timm_model_exports_to_onnx_and_not_to_darknet(shards, cli, refused, tmp_path):
@@ -51,17 +75,12 @@ def test_a_timm_model_exports_to_onnx_and_not_to_darknet(shards, cli, refused, t
     assert "timm/mobilenetv3_small_050" in cli("summary", "run/models/last.safetensors")
 
 
-@pytest.mark.skipif("YOLOV3_TEST_DOWNLOADS" not in os.environ, reason="YOLOV3_TEST_DOWNLOADS is not set")
+@needs_downloads
 def test_pretrained_weights_are_loaded_and_never_needed_again(shards, cli, tmp_path):
     import timm
 
     settings = micro_settings(shards, "run", "model.name=timm/resnet18.a1_in1k", "train.steps=1")
-    backbone = stepper_and_stream(settings)[0].state.network.blocks[0]
+    backbone = stepper_and_stream(settings)[0].state.network.backbone
     assert torch.equal(backbone.model.conv1.weight, timm.create_model("resnet18.a1_in1k", pretrained=True).conv1.weight)
     cli("train", "quick", *settings)
-    no_hub = os.environ | {
-        "HF_HUB_OFFLINE": "1",
-        "HF_HOME": str(tmp_path / "empty"),
-        "HF_HUB_CACHE": str(tmp_path / "empty"),
-    }
-    assert "Best: AP" in run([*YOLOV3, "eval", "run"], env=no_hub).stdout
+    assert "Best: AP" in run([*YOLOV3, "eval", "run"], env=without_hub(tmp_path)).stdout

@@ -7,8 +7,9 @@ from pipeline.errors import UserError
 from pipeline.model import specs
 from pipeline.model.builtins import BUILT_INS
 from pipeline.model.darknet.cfg import Cfg, format_cfg, parse_cfg, read_cfg
-from pipeline.model.graph import Network
-from pipeline.model.shapes import output_shapes
+from pipeline.model.darknet.parts import backbone_length, join_layers, split_layers
+from pipeline.model.network import Network
+from pipeline.model.shapes import image_shape, output_shapes
 from support import MICRO_CFG, real_data
 
 TEXT = MICRO_CFG.read_text()
@@ -39,8 +40,9 @@ def networks(draw):
 @given(networks())
 def test_a_network_survives_the_round_trip_and_has_the_predicted_shape(cfg):
     assert parse_cfg(format_cfg(cfg), "x") == cfg
-    (logits,) = Network(cfg.layers, cfg.size).eval()(torch.zeros(1, 3, 16, 32))
-    channels, height, width = output_shapes(cfg.layers, cfg.size)[len(cfg.layers) - 1]
+    assert join_layers(split_layers(cfg.layers)[0]) == cfg.layers
+    (logits,) = Network(split_layers(cfg.layers)[0], cfg.size).eval()(torch.zeros(1, 3, 16, 32))
+    channels, height, width = output_shapes(cfg.layers, [image_shape(cfg.size)])[len(cfg.layers) - 1]
     assert logits.numel() == channels * height * width
 
 
@@ -63,7 +65,7 @@ def test_any_value_gives_a_network_or_a_message(line, value):
     except UserError as error:
         assert str(error).startswith("my.cfg")
     else:
-        assert len(Network(cfg.layers, cfg.size).eval()(torch.zeros(1, 3, 64, 64))) == 2
+        assert len(Network(split_layers(cfg.layers)[0], cfg.size).eval()(torch.zeros(1, 3, 64, 64))) == 2
 
 
 def test_defaults_are_darknets():
@@ -116,7 +118,7 @@ def test_sizes_that_cannot_work_are_refused(old, new, message):
 def test_built_ins_equal_their_cfgs_layer_for_layer(name, length, backbone):
     layers = BUILT_INS[name]()
     assert layers == read_cfg(real_data(f"data/darknet/{name}.cfg")).layers
-    assert (len(layers), specs.backbone_length(layers)) == (length, backbone)
+    assert (len(layers), backbone_length(layers)) == (length, backbone)
 
 
 def test_the_xnor_cfg_is_refused():

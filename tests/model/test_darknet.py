@@ -11,6 +11,7 @@ from pipeline.inference.predictor import Predictor
 from pipeline.model import specs
 from pipeline.model.blocks import ConvBlock, MaxPoolBlock
 from pipeline.model.darknet.cfg import format_cfg, parse_cfg, read_cfg
+from pipeline.model.darknet.parts import join_layers, split_layers
 from pipeline.model.darknet.weights import write_weights
 from support import CPU, MICRO_CFG, lively_network, real_data
 
@@ -27,7 +28,7 @@ CFGS = [
 
 
 def assert_matches_opencv(path, size, tmp_path):
-    network = lively_network(read_cfg(path).layers, size)
+    network = lively_network(split_layers(read_cfg(path).layers)[0], size)
     write_weights(network, tmp_path / "random.weights")
     canvases = torch.randint(256, (1, size[1], size[0], 3), dtype=torch.uint8)
     their_corners, their_scores = opencv_predictor(path, tmp_path / "random.weights")(canvases)
@@ -40,7 +41,27 @@ def assert_matches_opencv(path, size, tmp_path):
 
 @pytest.mark.parametrize("name", CFGS)
 def test_published_cfgs_match_opencv_on_random_weights(name, tmp_path):
-    assert_matches_opencv(real_data(f"data/darknet/{name}.cfg"), (224, 160), tmp_path)
+    path = real_data(f"data/darknet/{name}.cfg")
+    assert_matches_opencv(path, (224, 160), tmp_path)
+    assert join_layers(split_layers(read_cfg(path).layers)[0]) == read_cfg(path).layers
+
+
+def test_a_cfg_that_reads_an_output_convolution_imports_and_exports_exactly(cli, tmp_path):
+    conv, head = (
+        "[convolutional]\nfilters={}\nsize=1\nstride={}\nactivation=linear\n",
+        "[yolo]\nanchors=9,9\nmask=0\nnum=1\nclasses=1\n",
+    )
+    sections = [conv.format(4, 2), conv.format(6, 1), head, "[route]\nlayers=-2\n", conv.format(6, 1), head]
+    (tmp_path / "a.cfg").write_text("".join(["[net]\nwidth=8\nheight=8\nchannels=3\n", *sections]))
+    values = torch.randn(4 * 4 + 6 * 5 + 6 * 7, generator=torch.Generator().manual_seed(0)) / 3
+    (tmp_path / "a.weights").write_bytes(struct.pack("<3iq", 0, 2, 0, 0) + values.numpy().tobytes())
+    cli("import", "a.cfg", "a.weights", "b.safetensors")
+    cli("export", "b.safetensors", ".", "--format", "darknet")
+    canvases = torch.randint(256, (1, 8, 8, 3), dtype=torch.uint8)
+    ours = Detector.load("b.safetensors", precision="fp32").predict(canvases)
+    for name in "ab":
+        theirs = opencv_predictor(tmp_path / f"{name}.cfg", tmp_path / f"{name}.weights")(canvases)
+        torch.testing.assert_close(ours, tuple(theirs), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("activation", ["leaky", "relu", "logistic", "mish", "swish"])

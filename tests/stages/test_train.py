@@ -165,7 +165,7 @@ def test_anchors_are_fitted_unless_given(shards):
     def anchors(*settings):
         return (
             stepper_and_stream(micro_settings(shards, "run", "model.name=yolov3-tiny", *settings))[0]
-            .state.network.layers[-1]
+            .state.network.architecture.head.levels[-1][1]
             .anchors
         )
 
@@ -199,16 +199,6 @@ def test_fine_tuning_keeps_the_head_for_the_same_classes_in_any_order(model, dat
     assert sum(a.names[:1] == b.names[:1] != [] for a, b in zip(before(images), after(images), strict=True)) >= 16
 
 
-def test_fine_tuning_makes_a_new_head_for_other_classes(model, dataset, edit_labels, cli, capsys, tmp_path):
-    for split in ("train", "val"):
-        edit_labels(lambda labels: labels["categories"].append({"id": 9, "name": "star"}), split)
-    cli("shard", dataset, "out")
-    network = stepper_and_stream(micro_settings(tmp_path / "out", "run", f"model.weights={model}"))[0].state.network
-    assert "a new head for 4 classes" in capsys.readouterr().out
-    assert torch.equal(network.blocks[12].conv.weight, load_model(model)[1].blocks[12].conv.weight)
-    assert network.blocks[13].conv.out_channels == 2 * (5 + 4)
-
-
 def test_a_backbone_file_fills_the_backbone_alone(model, shards, cli, capsys, refused, tmp_path):
     cli("export", model, ".", "--format", "darknet")
     trained = load_model(model)[1]
@@ -217,7 +207,8 @@ def test_a_backbone_file_fills_the_backbone_alone(model, shards, cli, capsys, re
     network = stepper_and_stream(micro_settings(shards, "run", "model.weights=micro.conv.5"))[0].state.network
     assert "the first 5 of 15 layers" in capsys.readouterr().out
     same = [
-        torch.equal(network.blocks[index].conv.weight, trained.blocks[index].conv.weight) for index in (0, 4, 7, 12)
+        torch.equal(network.get_submodule(name).conv.weight, trained.get_submodule(name).conv.weight)
+        for name in ("backbone.blocks.0", "backbone.blocks.4", "neck.blocks.1", "head.outputs.0")
     ]
     assert same == [True, True, False, False]
     assert "the network needs" in refused("import", "last.cfg", "micro.conv.5", "m.safetensors")

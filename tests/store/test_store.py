@@ -1,4 +1,5 @@
 import resource
+import shutil
 import signal
 
 import pytest
@@ -25,7 +26,8 @@ def test_a_background_save_holds_the_values_of_its_own_step(writer, tmp_path):
         live.fill_(-1)
     writer.wait()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-2", "step-3"]
-    load_checkpoint(tmp_path, 2, {"w": live})
+    shutil.rmtree(tmp_path / "step-3")
+    load_checkpoint(newest_checkpoint(tmp_path), {"w": live})
     assert (live == 2).all()
 
 
@@ -34,7 +36,7 @@ def test_keys_are_compared_both_ways(names, writer, tmp_path):
     writer.save(1, {name: torch.ones(1) for name in "ab"})
     writer.wait()
     with pytest.raises(UserError, match="on one side only"):
-        load_checkpoint(tmp_path, 1, {name: torch.ones(1) for name in names})
+        load_checkpoint(newest_checkpoint(tmp_path), {name: torch.ones(1) for name in names})
 
 
 def test_a_failed_save_is_reported_and_the_last_good_one_survives(writer, tmp_path):
@@ -66,7 +68,7 @@ def test_with_no_whole_checkpoint_a_run_does_not_quietly_start_again(writer, tmp
         (lambda content: content[:-9], "damaged"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "does not match its hash"),
         (lambda content: content.replace(b"circle", b"circus"), "does not match its hash"),
-        (lambda content: content.replace(b'"version":"1"', b'"version":"2"'), "format version 2"),
+        (lambda content: content.replace(b'"version":"2"', b'"version":"3"'), "format version 3"),
         (lambda _: safetensors.torch.save({"w": torch.ones(1)}), "not one of our model files"),
         (lambda _: b"cbuiltins\nprint\n(S'a pickle'\ntR.", "not one of our model files"),
     ],

@@ -10,6 +10,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
+from pipeline.model.darknet.parts import join_layers, split_layers
 from pipeline.model.specs import Dropout
 from pipeline.store.model_file import load_model, save_model
 from pipeline.tracking.metrics_log import read_rows
@@ -82,8 +83,10 @@ def test_a_run_goes_from_2_ranks_to_1_to_3_like_an_unbroken_one(model, shards, t
 
     # Dropout draws by rank, so it is left out.
     card, network = load_model(model)
-    layers = tuple(Dropout(0) if isinstance(layer, Dropout) else layer for layer in card.layers)
-    save_model(tmp_path / "start.safetensors", replace(card, layers=layers), network.state_dict())
+    layers = tuple(Dropout(0) if isinstance(layer, Dropout) else layer for layer in join_layers(card.architecture))
+    save_model(
+        tmp_path / "start.safetensors", replace(card, architecture=split_layers(layers)[0]), network.state_dict()
+    )
     train("unbroken", 2)
     moved = shutil.copytree(tmp_path / "unbroken", tmp_path / "moved")
     for step, ranks, micro_batch in ((3, 1, 3), (6, 3, 2)):

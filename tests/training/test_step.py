@@ -17,6 +17,8 @@ from pipeline.training.step import compiled
 from pipeline.training.throughput import Meter
 from support import CPU, micro_settings, needs_cuda, stepper_and_stream, targets_of
 
+LOSSES = [("coco", "anchors"), ("classic", "anchors"), ("paper", "anchors"), ("finetune", "anchor-free")]
+
 
 def on_a_fixed_batch(shards, *settings, recipe="quick", device=CPU):
     overrides = micro_settings(
@@ -37,13 +39,19 @@ def assert_learns(stepper, batch):
     [f"optimizer.name={name} optimizer.lr=0.03" for name in ("sgd", "nesterov")]
     + [f"optimizer.name={name}" for name in ("adam", "adamw", "amsgrad", "rmsprop", "muon")]
     + [f"schedule.name={name}" for name in ("step", "multistep", "cosine", "linear")]
-    + ["model.size=[96,64]", "train.precision=fp32", "train.precision=bf16", "train.precision=fp16"],
+    + [
+        "model.head=anchor-free",
+        "model.size=[96,64]",
+        "train.precision=fp32",
+        "train.precision=bf16",
+        "train.precision=fp16",
+    ],
 )
 def test_each_option_lowers_the_loss(setting, shards):
     assert_learns(*on_a_fixed_batch(shards, "optimizer.weight_decay=0.0005", "optimizer.lr=0.003", *setting.split()))
 
 
-@pytest.mark.parametrize("recipe", ["demo", "quick", "coco", "classic", "paper"])
+@pytest.mark.parametrize("recipe", ["demo", "quick", "finetune", "coco", "classic", "paper"])
 def test_each_recipe_lowers_the_loss(recipe, shards):
     assert_learns(*on_a_fixed_batch(shards, "model.name=yolov3-tiny", "augment.multi_scale=[]", recipe=recipe))
 
@@ -88,7 +96,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(shards, model):
     torch.testing.assert_close(
         stepper.state.network.backbone.state_dict(), before.backbone.state_dict(), rtol=0, atol=0
     )
-    assert not torch.equal(stepper.state.network.blocks[12].conv.weight, before.blocks[12].conv.weight)
+    assert not torch.equal(stepper.state.network.neck.blocks[-1].conv.weight, before.neck.blocks[-1].conv.weight)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop", "muon"])
@@ -118,14 +126,14 @@ def test_precision_follows_the_gpu(generation, dtype, monkeypatch):
     assert choose_dtype("auto", torch.device("cuda")) == dtype
 
 
-@pytest.mark.parametrize("recipe", ["coco", "classic", "paper"])
-def test_the_step_compiles_with_no_break_and_no_recompile_as_box_counts_vary(recipe, shards):
+@pytest.mark.parametrize(("recipe", "head"), LOSSES)
+def test_the_step_compiles_with_no_break_and_no_recompile_as_box_counts_vary(recipe, head, shards):
     def counting(graph, _inputs):
         graphs.append(graph)
         return graph.forward
 
-    stepper, batch = on_a_fixed_batch(shards, "augment.multi_scale=[]", recipe=recipe)
-    eager, graphs = on_a_fixed_batch(shards, "augment.multi_scale=[]", recipe=recipe)[0], []
+    stepper, batch = on_a_fixed_batch(shards, "augment.multi_scale=[]", f"model.head={head}", recipe=recipe)
+    eager, graphs = on_a_fixed_batch(shards, "augment.multi_scale=[]", f"model.head={head}", recipe=recipe)[0], []
     torch.compiler.reset()
     stepper = compiled(stepper, counting)
     for step, count in enumerate((5, 0, 1, 40, 300)):
@@ -135,8 +143,8 @@ def test_the_step_compiles_with_no_break_and_no_recompile_as_box_counts_vary(rec
     assert len(graphs) == 2  # the network and the loss
 
 
-@pytest.mark.parametrize("recipe", ["quick", "coco", "classic", "paper"])
-def test_a_step_never_reads_a_value_back(recipe, shards):
+@pytest.mark.parametrize(("recipe", "head"), [("quick", "anchors"), *LOSSES])
+def test_a_step_never_reads_a_value_back(recipe, head, shards):
     """On a GPU each of these operations would make the host wait."""
     waits = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "is_nonzero", "repeat_interleave"}
     seen = set()
@@ -150,12 +158,19 @@ def test_a_step_never_reads_a_value_back(recipe, shards):
             seen.add("masked_select" if masked else name)
             return operation(*arguments, **options or {})
 
-    stepper, batch = on_a_fixed_batch(shards, "augment.multi_scale=[]", recipe=recipe)
+    stepper, batch = on_a_fixed_batch(shards, "augment.multi_scale=[]", f"model.head={head}", recipe=recipe)
     meter = Meter(stepper.world, 8, 30)
     stepper(batch, 0)
     with Recording():
         meter.add(stepper(batch, 1))
     assert "convolution_backward" in seen and not seen & waits
+
+
+@needs_cuda
+@pytest.mark.parametrize("setting", ["train.compile=true", "train.precision=fp16", "train.precision=auto"])
+def test_a_timm_backbone_with_the_anchor_free_head_learns_on_a_gpu(setting, shards):
+    settings = ["model.name=timm/resnet18", "model.pretrained=false", setting]
+    assert_learns(*on_a_fixed_batch(shards, *settings, recipe="finetune", device=torch.device("cuda", 0)))
 
 
 @needs_cuda

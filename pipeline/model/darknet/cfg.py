@@ -10,7 +10,7 @@ from pipeline.errors import UserError
 from pipeline.files import read_text
 from pipeline.images import Resize, Size
 from pipeline.model import specs
-from pipeline.model.shapes import LayerError, check_size, output_shapes
+from pipeline.model.shapes import LayerError, check_sides, image_shape, layer_strides, missing_source, output_shapes
 
 # Keys that only steer Darknet's own training, which a recipe does here. They leave a model's outputs alone.
 _TRAINING_KEYS = {
@@ -115,7 +115,7 @@ def parse_cfg(text: str, origin: str) -> Cfg:
     if net.integer("channels", 3) != 3:
         raise UserError(f"{net.where('channels')}: only colour input is supported. Use channels=3.")
     layers = tuple(_layer(section, index) for index, section in enumerate(sections))
-    heads = specs.heads(layers)
+    heads = specs.yolo_layers(layers)
     if not heads:
         raise UserError(f"{origin} has no [yolo] section, so it is not a detector. Use a YOLOv3-family cfg.")
     for index, head in heads.items():
@@ -129,9 +129,12 @@ def parse_cfg(text: str, origin: str) -> Cfg:
             raise UserError(f"{sections[index].where()}: reading a [yolo] output is not supported. Add a [route].")
     size = net.integer("width", 0), net.integer("height", 0)
     for key, side in zip(("width", "height"), size, strict=True):
-        check_size(layers, (side, side), f"{net.where(key)}: {key}")
+        check_sides(max(layer_strides(layers).values()), (side, side), f"{net.where(key)}: {key}")
     try:
-        output_shapes(layers, size)
+        for index, layer in enumerate(layers):
+            if isinstance(layer, specs.Route | specs.Shortcut) and -1 in specs.sources(layer, index):
+                raise missing_source(index)  # Darknet has no index for the image.
+        output_shapes(layers, [image_shape(size)])
     except LayerError as error:
         section = sections[error.index]
         key = "from" if section.name == "shortcut" else "layers"
@@ -257,7 +260,6 @@ def _section_of(layer: specs.Layer, index: int) -> tuple[str, dict]:
                 "num": len(layer.anchors),
                 "scale_x_y": layer.scale_xy if layer.scale_xy != 1 else None,
             }
-    raise UserError("A timm backbone has no Darknet form. Export this model with --format onnx.")
 
 
 def _listed(numbers: Iterable[float]) -> str:

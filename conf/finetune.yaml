@@ -1,0 +1,19 @@
+# The default for your own data: a pretrained timm backbone with a light neck and an anchor-free head.
+# `auto` and `null` are chosen from the data and the machine at a run's first start.
+model:
+  name: auto
+  pretrained: true
+  size: null
+optimizer:
+  lr: 0.004
+  backbone_lr: 0.001
+loss:
+  classes: 2
+train:
+  epochs: null
+  batch_size: null
+  freeze_stride: 4
+checkpoint:
+  every_steps: 200
+eval:
+  iou: 0.6
