@@ -148,5 +148,7 @@ def serve_batches(scratch: str, data: str, batch: int, **settings: object) -> No
 
 
 if __name__ == "__main__":
-    works = {work.__name__: work for work in (save_pretrained, train, validate, flops, serve_predictions, serve_batches)}
+    works = {
+        work.__name__: work for work in (save_pretrained, train, validate, flops, serve_predictions, serve_batches)
+    }
     works[sys.argv[1]](**json.loads(sys.argv[2]))

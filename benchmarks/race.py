@@ -82,7 +82,12 @@ class Race:
         command = peer.command("train", model=start, scratch=self.out, name=folder.name, data=data, **settings)
         taken, truth = seconds(lambda: run(*command)), self._validation().labels
         found = [
-            Detection(truth.images[row["image_id"]].image_id, truth.category_ids[row["category_id"] - 1], row["bbox"], row["score"])
+            Detection(
+                truth.images[row["image_id"]].image_id,
+                truth.category_ids[row["category_id"] - 1],
+                row["bbox"],
+                row["score"],
+            )
             for row in json.loads((folder / "predictions.json").read_text())
         ]
         scores = score_detections(truth, found)
@@ -97,12 +102,21 @@ class Race:
 
 def plot(races: list[Race], path: Path) -> None:
     figure = Figure(figsize=(2.9 * len(races), 3.1), layout="constrained")
-    lines = {"finetune": (("half", "full"), "o-"), "ultralytics, from COCO": (("peer",), "s"), "quick": (("quick",), "^")}
+    lines = {
+        "finetune": (("half", "full"), "o-"),
+        "ultralytics, from COCO": (("peer",), "s"),
+        "quick": (("quick",), "^"),
+    }
     for axes, race in zip(figure.subplots(1, len(races), squeeze=False)[0], races, strict=True):
         for label, (sides, style) in lines.items():
             points = [(race.mean(side, "seconds"), race.mean(side)) for side in sides if race.runs(side)]
             axes.plot([x for x, _ in points], [y for _, y in points], style, label=label)
-        axes.set(title=race.dataset.name, xlabel="wall time, seconds", xlim=(0, 1.15 * race.mean("peer", "seconds")), ylim=(0, 0.8))
+        axes.set(
+            title=race.dataset.name,
+            xlabel="wall time, seconds",
+            xlim=(0, 1.15 * race.mean("peer", "seconds")),
+            ylim=(0, 0.8),
+        )
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("validation AP")
     figure.axes[0].legend(loc="lower left")
@@ -121,7 +135,9 @@ arguments.out.mkdir(parents=True, exist_ok=True)
 races = []
 for entry in arguments.datasets:
     folder, _, epochs = entry.rpartition(":")
-    races.append(race := Race(Path(folder).resolve(), int(epochs), arguments.weights.resolve(), arguments.out.resolve()))
+    races.append(
+        race := Race(Path(folder).resolve(), int(epochs), arguments.weights.resolve(), arguments.out.resolve())
+    )
     print(race.dataset.name)
     for side in arguments.sides:
         race.compare(*(("full", "quick") if side == "quick" else (side, "peer")))

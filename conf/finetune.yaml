@@ -5,14 +5,15 @@ model:
   pretrained: true
   size: null
 optimizer:
-  lr: 0.004
-  backbone_lr: 0.001
+  lr: 0.008
+  backbone_lr: 0.0003
 loss:
   classes: 2
 train:
   epochs: null
   batch_size: null
   freeze_stride: 4
+  freeze_until: 0.5
 checkpoint:
   every_steps: 200
 eval:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
 from pipeline.data.batch import Targets
-from pipeline.loss.assign import Assignment, boxes_of, claim_owners, in_crowd
+from pipeline.loss.assign import BOX_WEIGHT, Assignment, boxes_of, claim_owners, in_crowd
 from pipeline.loss.losses import GlobalCounts, Loss, Terms
 from pipeline.loss.overlap import complete_iou, iou
 from pipeline.model.heads.anchor_free import SIDES, Points
@@ -16,8 +16,8 @@ from pipeline.model.heads.anchors import centres_and_sizes
 
 _WINDOW = 4  # cells a side, round a box's centre on each level, from which its positives come
 _POSITIVES = 10  # for one box
-_IOU_POWER, _SCORE_POWER = 6, 0.5
-_BOX_WEIGHT = 10  # Puts the terms on the scale of the anchor loss, so that one set of weights suits both.
+_IOU_POWER, _SCORE_POWER = 2, 0.5  # TOOD's power of 6 leaves a box few points to learn from in a short run.
+_DIVISOR_PER_BOX = 10  # Puts the terms on the scale of the anchor loss, so that one set of weights suits both.
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class AnchorFreeLoss(Loss[Points]):
     def head_terms(self, logits: Tensor, wanted: Assignment, points: Points, counts: GlobalCounts, head: int) -> Terms:
         complete, _ = complete_iou(points.decode(logits), wanted.boxes)
         # A score is trained toward its box's quality, and errors that are small already count for little (GFL).
-        goal, classes = wanted.classes * wanted.weight[..., None], logits[..., SIDES:]
+        goal, classes = wanted.classes, logits[..., SIDES:]
         errors = cross_entropy(classes, goal, reduction="none") * (classes.sigmoid() - goal).square()
-        divisor = _BOX_WEIGHT * counts.labels.clamp(min=counts.images)  # Backgrounds alone must not explode.
+        divisor = _DIVISOR_PER_BOX * counts.labels.clamp(min=counts.images)  # Backgrounds alone must not explode.
         return {
             "box": ((1 - complete) * wanted.weight).sum() / divisor,
             "class": (errors.sum(-1) * (wanted.positive + self.config.negatives * wanted.negative)).sum() / divisor,
@@ -41,7 +41,8 @@ class AnchorFreeLoss(Loss[Points]):
 def assign_aligned(logits: Tensor, targets: Targets, points: Points) -> Assignment:
     """After TOOD (arXiv 2108.07755): a box takes the points whose IoU and score are best together.
 
-    A positive's weight is its share of the box's best merit, times the box's best IoU.
+    The positives of a box share one weight by merit, so that a box that is still found badly counts in full.
+    A positive's goal for its class is its share of the box's best merit, times the box's best IoU.
     """
     count = len(points.centres)
     nearby, usable = _points_nearby(targets, points)
@@ -57,9 +58,13 @@ def assign_aligned(logits: Tensor, targets: Targets, points: Points) -> Assignme
     won = (owners[images, chosen.clamp(max=count - 1)] == rows) & (chosen < count)
     merits, overlaps = merits * won, overlaps * won
     quality = merits / merits.amax(2, keepdim=True).clamp(min=1e-30) * overlaps.amax(2, keepdim=True)
-    weight = logits.new_zeros(len(logits), count + 1).scatter_add(1, chosen.flatten(1), quality.flatten(1))[:, :-1]
-    classes = targets.classes.gather(1, owners)[..., None] == torch.arange(
-        logits.shape[2] - SIDES, device=logits.device
+    shares = merits / merits.sum(2, keepdim=True).clamp(min=1e-30)
+    goal, weight = (
+        logits.new_zeros(len(logits), count + 1).scatter_add(1, chosen.flatten(1), values.flatten(1))[:, :-1]
+        for values in (quality, BOX_WEIGHT * shares)
+    )
+    classes = torch.zeros_like(logits[..., SIDES:]).scatter_(
+        2, targets.classes.gather(1, owners)[..., None], goal[..., None]
     )
     negative = ~positive & ~in_crowd(targets, points.centres)
     return Assignment(positive, weight, negative, boxes_of(targets, owners), classes)

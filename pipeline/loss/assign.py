@@ -25,7 +25,7 @@ class Assignment(NamedTuple):
     weight: Tensor  # (images, slots), of each positive's errors, and 0 elsewhere
     negative: Tensor  # (images, slots); a slot that is neither is ignored
     boxes: Tensor  # (images, slots, 4), meaningful where positive
-    classes: Tensor  # (images, slots, classes), true for each wanted class
+    classes: Tensor  # (images, slots, classes), the goal for each class: true or false, or a score
 
 
 @torch.no_grad()

@@ -58,11 +58,13 @@ class TimmBackbone(nn.Module):
         _require_known(spec.name)
         self.spec = spec
         self.model = _create(spec.name, spec.fixed_size, out_indices=spec.indices)
-        self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
+        self.register_buffer("mean", torch.tensor(spec.mean), persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std), persistent=False)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        maps = self.model((inputs[0] - self.mean) / self.std)
+        # As whole rows of pixels: a CPU is slow when it repeats three numbers along the last axis.
+        mean, std = (row.expand(inputs[0].shape[3], 3).contiguous().T[:, None] for row in (self.mean, self.std))
+        maps = self.model((inputs[0] - mean) / std)
         channels_come_last = getattr(self.model, "output_fmt", None) == "NHWC"
         return [features.permute(0, 3, 1, 2) if channels_come_last else features for features in maps]
 
@@ -100,7 +102,7 @@ class TimmBackbone(nn.Module):
 
     def _blank_image(self) -> Tensor:
         width, height = self.spec.fixed_size or (64, 64)
-        return torch.zeros(1, 3, height, width)
+        return self.mean.new_zeros(1, 3, height, width)
 
 
 def _require_known(name: str) -> None:

@@ -22,6 +22,7 @@ from pipeline.stages.first_weights import initialise
 from pipeline.stages.plan import Plan
 from pipeline.store.checkpoints import Checkpoint, load_checkpoint
 from pipeline.training.depthwise import use_fast_depthwise
+from pipeline.training.head_start import HeadStart, OnFrozenBackbone
 from pipeline.training.optim import Schedule
 from pipeline.training.replica import replicate, synchronise_batch_norm
 from pipeline.training.state import TrainState
@@ -60,11 +61,19 @@ def build_stepper(plan: Plan, world: World, checkpoint: Checkpoint | None = None
     if checkpoint:
         state.restore(partial(load_checkpoint, checkpoint), dtype)
     schedule = Schedule(config.schedule, stream.total_steps, stream.order.steps_per_epoch)
-    stepper = Stepper(state, replica, build_loss(config.loss, card.architecture.head), schedule, config, world, dtype)
+    loss, head_start = build_loss(config.loss, card.architecture.head), _head_start(network, plan, world, checkpoint)
+    stepper = Stepper(state, replica, loss, schedule, config, world, dtype, head_start)
     minutes = config.train.minutes
     is_long = minutes >= _MINUTES_WORTH_COMPILING if minutes else stream.total_steps >= _STEPS_WORTH_COMPILING
     worth_compiling = world.device.type == "cuda" and is_long
     return compiled(stepper) if (worth_compiling if config.train.compile is None else config.train.compile) else stepper
+
+
+def _head_start(network: Network, plan: Plan, world: World, checkpoint: Checkpoint | None) -> HeadStart | None:
+    steps = round(plan.config.frozen_share * plan.stream.total_steps)
+    if (checkpoint.step if checkpoint else 0) >= steps:
+        return None
+    return HeadStart(steps, replicate(OnFrozenBackbone(network), world, plan.card.size))
 
 
 def _freeze(network: Network, config: Config) -> None:

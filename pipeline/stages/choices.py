@@ -103,7 +103,7 @@ def _size(config: Config, train: ShardSet, machine: Machine) -> Choice:
 def _batch_size(_config: Config, train: ShardSet, machine: Machine) -> Choice:
     if machine.has_gpus:
         return Choice(max(32, 16 * machine.ranks), "16 images for each GPU, and 32 at least")
-    return Choice(max(16, 4 * machine.ranks), "4 images for each CPU rank, and 16 at least")
+    return Choice(max(8, 4 * machine.ranks), "4 images for each CPU rank, and 8 at least")
 
 
 def _epochs(config: Config, train: ShardSet, machine: Machine) -> Choice:

@@ -2,50 +2,59 @@
 
 import dataclasses
 import io
-import itertools
 import statistics
 import time
+from collections.abc import Iterator
 from contextlib import closing, redirect_stdout
 
 from pipeline.config.schema import with_values
+from pipeline.data.batch import Batch
 from pipeline.model.shapes import largest_stride
 from pipeline.runtime.distributed import World
 from pipeline.runtime.watchdog import Watchdog
 from pipeline.stages.assembly import build_stepper, open_loader
 from pipeline.stages.choices import Choice
 from pipeline.stages.plan import Plan
+from pipeline.training.step import Stepper
 
 _UNTIMED_STEPS = 3  # These also compile, allocate and fill the loader.
 _TRIAL_SHARE, _LONGEST_TRIAL_SECONDS = 0.03, 60
 _LEAST_TIMED_STEPS = 4
+_TRIAL_RUN_STEPS = 10**9
 
 
 def steps_for_budget(plan: Plan, world: World) -> Choice:
     """All ranks call this together. The trial counts toward the budget, and what it learned is thrown away."""
     start, budget = time.monotonic(), 60 * (plan.config.train.minutes or 0)
     trial = _trial_plan(plan)
-    durations: list[float] = []
+    frozen = trial.config.frozen_share
+    shares = {step: share for step, share in ((0, frozen), (_TRIAL_RUN_STEPS - 1, 1 - frozen)) if share}
+    trial_seconds, seconds = min(_TRIAL_SHARE * budget, _LONGEST_TRIAL_SECONDS) / len(shares), 0.0
     with open_loader(trial, world, 0) as batches, redirect_stdout(io.StringIO()):
         stepper = build_stepper(trial, world)
         set_up = time.monotonic() - start
         with closing(Watchdog(plan.config.run.timeout_seconds, 0)) as watchdog:
-            for step in itertools.count():
-                before = time.monotonic()
-                stepper(next(batches), step)["loss"].item()
-                watchdog.step_done(0)
-                durations.append(time.monotonic() - before)
-                timed = durations[_UNTIMED_STEPS:]
-                enough = sum(timed) >= min(_TRIAL_SHARE * budget, _LONGEST_TRIAL_SECONDS)
-                if len(timed) >= _LEAST_TIMED_STEPS and world.any(enough)[0]:
-                    break
-    seconds = statistics.fmean(sorted(timed)[: len(timed) - len(timed) // 10])  # A rare stall says little of the rest.
+            for step, share in shares.items():  # A step on a frozen backbone is cheaper.
+                seconds += share * _step_seconds(stepper, batches, step, trial_seconds, watchdog)
     steps = max(1, round((budget - (time.monotonic() - start) - set_up) / seconds))
     return world.on_main(lambda: Choice(steps, f"a step takes {seconds:.2f} s, and train.minutes is {budget / 60:g}"))
 
 
+def _step_seconds(stepper: Stepper, batches: Iterator[Batch], step: int, limit: float, watchdog: Watchdog) -> float:
+    durations: list[float] = []
+    while True:
+        before = time.monotonic()
+        stepper(next(batches), step)["loss"].item()
+        watchdog.step_done(0)
+        durations.append(time.monotonic() - before)
+        timed = sorted(durations[_UNTIMED_STEPS:])
+        if len(timed) >= _LEAST_TIMED_STEPS and stepper.world.any(sum(timed) >= limit)[0]:
+            return statistics.fmean(timed[: len(timed) - len(timed) // 10])  # A rare stall says little of the rest.
+
+
 def _trial_plan(plan: Plan) -> Plan:
-    """The same steps at the start of a very long run, and at the one size that costs what the range does on average."""
-    values: dict[str, object] = {"train.steps": 10**9}
+    """The same steps of a very long run, and at the one size that costs what the range does on average."""
+    values: dict[str, object] = {"train.steps": _TRIAL_RUN_STEPS}
     if scales := plan.config.augment.multi_scale:
         stride = largest_stride(plan.card.architecture)
         mean_area = statistics.fmean(side**2 for side in range(scales[0], scales[1] + 1, stride))

@@ -25,6 +25,8 @@ class Muon(torch.optim.AdamW):
         taken, scale = 1 - getattr(self, "found_inf", 0), getattr(self, "grad_scale", 1)
         for group in self.param_groups:
             for kernel in group["params"] if group["orthogonal"] else ():
+                if kernel.grad is None:
+                    continue
                 if not self.state[kernel]:
                     self.state[kernel]["momentum"] = torch.zeros_like(kernel)
                 momentum, gradient, kernel.grad = self.state[kernel]["momentum"], kernel.grad, None

@@ -12,7 +12,7 @@ from pipeline.model.network import Network, network_input
 from pipeline.runtime.distributed import World
 
 
-def replicate(network: Network, world: World, size: Size) -> nn.Module:
+def replicate(network: nn.Module, world: World, size: Size) -> nn.Module:
     """Give every rank the weights of rank 0, and return the module whose backward pass averages the gradients."""
     if world.size == 1:
         return network

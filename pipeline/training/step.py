@@ -13,6 +13,7 @@ from pipeline.data.batch import Batch, Targets
 from pipeline.loss.losses import GlobalCounts, Loss, Terms
 from pipeline.model.network import network_input
 from pipeline.runtime.distributed import World
+from pipeline.training.head_start import HeadStart
 from pipeline.training.optim import Schedule
 from pipeline.training.state import TrainState
 
@@ -26,6 +27,7 @@ class Stepper:
     config: Config
     world: World
     dtype: torch.dtype
+    head_start: HeadStart | None = None
     compiled_loss: Callable[..., Terms] | None = None
 
     def __call__(self, batch: Batch, step: int) -> Terms:
@@ -37,7 +39,7 @@ class Stepper:
         torch.manual_seed(hash((self.config.run.seed, step, self.world.rank)))
         statistics = _RunningStatistics(state.network)
 
-        terms = self.accumulate_gradients(batch)
+        terms = self.accumulate_gradients(batch, step)
         norm = self._clip_gradients()
         # The gradients are already averaged, so all ranks skip a non-finite step together.
         state.scaler.step(state.optimizer)
@@ -49,7 +51,8 @@ class Stepper:
         state.average.update(step)
         return terms | {"gradient_norm": norm / self.world.size}
 
-    def accumulate_gradients(self, batch: Batch) -> Terms:
+    def accumulate_gradients(self, batch: Batch, step: int = 0) -> Terms:
+        replica = self.head_start.replica if self.head_start and step < self.head_start.steps else self.replica
         count, height, width, _ = batch.images.shape
         decoders = self.state.network.decoders((width, height), self.world.device)
         counts = GlobalCounts(self.config.train.global_batch, self.world.sum(self.loss.count(batch.targets, decoders)))
@@ -58,9 +61,9 @@ class Stepper:
         size = self.config.train.micro_batch_size or count
         for start in range(0, count, size):
             part = slice(start, start + size)
-            with self._averaging(enabled=part.stop >= count):
+            with _averaging(replica, enabled=part.stop >= count):
                 with torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                    logits = self.replica(network_input(batch.images[part], self.dtype))
+                    logits = replica(network_input(batch.images[part], self.dtype))
                 targets = Targets(*(tensor[part] for tensor in batch.targets))
                 terms = (self.compiled_loss or self.loss)(logits, targets, decoders, counts)
                 # DDP divides by the number of ranks, and the loss is divided by global counts already.
@@ -76,19 +79,18 @@ class Stepper:
         nn.utils.clip_grads_with_norm_(parameters, self.config.optimizer.clip_norm or torch.inf, norm)
         return norm
 
-    def _averaging(self, enabled: bool) -> AbstractContextManager:
-        """Ranks exchange gradients once a step, in the last micro-batch."""
-        return (
-            nullcontext()
-            if enabled or not isinstance(self.replica, DistributedDataParallel)
-            else self.replica.no_sync()
-        )
+
+def _averaging(replica: nn.Module, enabled: bool) -> AbstractContextManager:
+    """Ranks exchange gradients once a step, in the last micro-batch."""
+    return nullcontext() if enabled or not isinstance(replica, DistributedDataParallel) else replica.no_sync()
 
 
 def compiled(stepper: Stepper, backend: str | Callable = "inductor") -> Stepper:
     """One graph for the network and one for the loss at each input size, whatever the number of boxes."""
     torch._dynamo.config.recompile_limit = 64  # for multi-scale training
     stepper.replica.compile(backend=backend, dynamic=False)
+    if stepper.head_start:
+        stepper.head_start.replica.compile(backend=backend, dynamic=False)
     loss = torch.compile(stepper.loss.__call__, backend=backend, dynamic=False)
 
     def compiled_loss(logits: list[Tensor], targets: Targets, *others: object) -> Terms:

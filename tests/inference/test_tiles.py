@@ -125,7 +125,7 @@ def test_small_objects_are_trained_on_crops_and_found_in_tiles_with_no_option(ae
     ("options", "message"),
     [
         ({"size": 70}, "Use 64"),
-        ({"size": (64, 64, 3)}, "not a size"),
+        ({"size": (64, 64, 64)}, "not a size"),
         ({"tile_scale": -1}, "from 0 to 4"),
         ({"tile_overlap": 1}, "to 0.75"),
     ],

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from pipeline.config.schema import LossConfig
 from pipeline.data.records import CROWD
 from pipeline.loss.anchor_free import AnchorFreeLoss, assign_aligned
+from pipeline.loss.assign import BOX_WEIGHT
 from pipeline.loss.losses import GlobalCounts
 from pipeline.model.heads.anchor_free import Points
 from pipeline.model.shapes import Shape
@@ -34,7 +35,8 @@ def test_any_box_gets_points_in_or_beside_it(box):
     centres, corners = POINTS.centres[wanted.positive[0]], torch.tensor(box)
     assert 1 <= len(centres) <= 10 and wanted.weight.max() > 0 and not wanted.weight[~wanted.positive].any()
     assert (centres >= corners[:2] - 4).all() and (centres <= corners[2:] + 4).all()
-    assert wanted.classes[wanted.positive].tolist() == [[False, True, False]] * len(centres)
+    assert wanted.weight.sum() == pytest.approx(BOX_WEIGHT)
+    assert torch.equal(wanted.classes[0, :, 1] > 0, wanted.weight[0] > 0) and not wanted.classes[..., ::2].any()
 
 
 def test_a_point_goes_to_the_box_that_it_predicts_and_is_trained_toward_its_iou():
@@ -44,8 +46,8 @@ def test_a_point_goes_to_the_box_that_it_predicts_and_is_trained_toward_its_iou(
         logits[0, point, :4] = ((torch.tensor(box) - centre.repeat(2)).abs() / 8).log()
         assert POINTS.decode(logits)[0, point].tolist() == pytest.approx(box)
         wanted = assign_aligned(logits, targets_of([(0, *outer), (1, *inner)]), POINTS)
-        assert wanted.boxes[0, point].tolist() == list(box) and wanted.classes[0, point, kind]
-        assert wanted.weight[0, point] == pytest.approx(1)
+        assert wanted.boxes[0, point].tolist() == list(box)
+        assert wanted.classes[0, point, kind] == pytest.approx(1)
 
 
 def test_backgrounds_lower_every_score_outside_a_crowd():

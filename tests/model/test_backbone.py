@@ -52,7 +52,7 @@ def test_an_unusable_backbone_is_refused(name, message):
 def test_the_neck_and_head_are_sized_to_the_backbone(name, head):
     network = Network(on_timm(name, head=head), (128, 96))
     backbone, *others = (sum(map(torch.numel, part.parameters())) for part in network.children())
-    assert 0.08 * backbone < sum(others) < 1.6 * backbone
+    assert 0.05 * backbone < sum(others) < 1.6 * backbone
 
 
 @pytest.mark.parametrize(

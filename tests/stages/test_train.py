@@ -208,7 +208,7 @@ def test_a_backbone_file_fills_the_backbone_alone(model, shards, cli, capsys, re
     assert "the first 5 of 15 layers" in capsys.readouterr().out
     same = [
         torch.equal(network.get_submodule(name).conv.weight, trained.get_submodule(name).conv.weight)
-        for name in ("backbone.blocks.0", "backbone.blocks.4", "neck.blocks.1", "head.outputs.0")
+        for name in ("backbone.blocks.0", "backbone.blocks.4", "head.outputs.0", "neck.blocks.4")
     ]
     assert same == [True, True, False, False]
     assert "the network needs" in refused("import", "last.cfg", "micro.conv.5", "m.safetensors")

@@ -52,6 +52,25 @@ def test_a_resumed_job_ends_with_the_weights_of_an_unbroken_one(ranks, shards, t
     assert logged_steps(tmp_path / "resumed") == [1, 2, 3, 4, 5, 6]
 
 
+def test_a_head_start_resumes_exactly_from_before_and_after_its_end(model, shards, tmp_path):
+    def train(name):
+        settings = [f"model.weights={model}", "train.freeze_until=0.5", "train.steps=6", "train.micro_batch_size=2"]
+        saving = ["checkpoint.every_steps=2", "checkpoint.keep=3", "eval.every_steps=1"]
+        return run(torchrun(3, "-m", "pipeline", "train", "quick", *micro_settings(shards, name, *settings, *saving)))
+
+    train("unbroken")
+    parent = load_file(model)
+    for step, frozen_parts in ((3, {"backbone"}), (4, set())):
+        weights = load_file(f"unbroken/models/step-{step}.safetensors")
+        changed = {name.partition(".")[0] for name in parent if not torch.equal(parent[name], weights[name])}
+        assert changed == {"backbone", "neck", "head"} - frozen_parts
+    for step in (2, 4):
+        later = shutil.ignore_patterns("last.*", *(f"step-{number}*" for number in range(step + 1, 7)))
+        shutil.copytree(tmp_path / "unbroken", tmp_path / f"from-{step}", ignore=later)
+        assert f"Resuming from step {step}" in train(f"from-{step}").stdout
+        assert_same_weights(tmp_path / "unbroken", tmp_path / f"from-{step}")
+
+
 def test_a_run_that_is_stopped_then_killed_ends_like_an_unbroken_one(shards, tmp_path, refused):
     def command(name, workers):
         settings = ["train.steps=150", "checkpoint.every_steps=7", "tracking.every_steps=1", f"data.workers={workers}"]

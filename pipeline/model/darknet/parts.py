@@ -44,7 +44,8 @@ def split_after_backbone(layers: Layers, start: int) -> tuple[tuple[int, ...], G
     features = tuple(sorted({source for source in read if source < start} | {start - 1}))
     in_neck = {source: index for index, source in enumerate(features, -len(features))}
     neck: list[Layer] = []
-    outputs, levels, origins = [], [], {}
+    levels: list[tuple[Conv, Yolo]] = []
+    outputs, origins = [], {}
     for index, layer in numbered.items():
         if isinstance(layer, Yolo):
             continue
@@ -69,19 +70,30 @@ def has_darknet_form(architecture: Architecture) -> bool:
 
 def join_layers(architecture: Architecture) -> Layers:
     """The list that `split_layers` took apart."""
+    return join_with_origins(architecture)[0]
+
+
+def join_with_origins(architecture: Architecture) -> tuple[Layers, Origins]:
     backbone, neck, head = architecture.backbone, architecture.neck, architecture.head
     if not (isinstance(backbone, Graph) and isinstance(neck, Graph) and isinstance(head, AnchorHead)):
         raise UserError(
             "A timm backbone or an anchor-free head has no Darknet form. Export this model with --format onnx, "
             "or train with RECIPE=quick."
         )
-    layers, levels = list(backbone.layers), dict(zip(neck.outputs, head.levels, strict=True))
+    layers, origins = (
+        list(backbone.layers),
+        {f"backbone.blocks.{index}": index for index in range(len(backbone.layers))},
+    )
     in_list = dict(enumerate(backbone.outputs, -len(backbone.outputs)))
-    layers += levels.get(-1, ())
-    for index, layer in enumerate(neck.layers):
-        in_list[index] = len(layers)
-        layers += [specs.renumbered(layer, in_list.__getitem__), *levels.get(index, ())]
-    return tuple(layers)
+    for index in range(-1, len(neck.layers)):  # A head may read the backbone's last layer directly.
+        if index >= 0:
+            in_list[index] = origins[f"neck.blocks.{index}"] = len(layers)
+            layers.append(specs.renumbered(neck.layers[index], in_list.__getitem__))
+        if index in neck.outputs:
+            level = neck.outputs.index(index)
+            origins[f"head.outputs.{level}"] = len(layers)
+            layers += head.levels[level]
+    return tuple(layers), origins
 
 
 def by_part(tensors: dict[str, Value], origins: Origins) -> dict[str, Value]:
@@ -89,7 +101,7 @@ def by_part(tensors: dict[str, Value], origins: Origins) -> dict[str, Value]:
     modules: dict[int, list[str]] = {}
     for module, index in origins.items():
         modules.setdefault(index, []).append(module)
-    renamed = {}
+    renamed: dict[str, Value] = {}
     for name, value in tensors.items():
         if found := re.fullmatch(r"(\w+\.)?blocks\.(\d+)(\..+)", name):
             renamed |= {f"{found[1] or ''}{module}{found[3]}": value for module in modules.get(int(found[2]), ())}

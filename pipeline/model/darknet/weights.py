@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pipeline.errors import UserError
 from pipeline.images import Size
-from pipeline.model.darknet.parts import by_part, join_layers, split_layers
+from pipeline.model.darknet.parts import by_part, join_with_origins, split_layers
 from pipeline.model.network import Network
 from pipeline.model.shapes import image_shape, kernel_weights, output_shapes
 from pipeline.model.specs import Conv, Layers, yolo_layers
@@ -53,8 +53,8 @@ def read_weights(layers: Layers, size: Size, path: Path, layer_count: int) -> di
 
 
 def write_weights(network: Network, path: Path) -> None:
-    layers = join_layers(network.architecture)
-    modules = {index: module for module, index in split_layers(layers)[1].items()}
+    layers, origins = join_with_origins(network.architecture)
+    modules = {index: module for module, index in origins.items()}
     with path.open("wb") as file:
         file.write(_VERSION.pack(0, 2, 0) + bytes(8))
         tensors = network.state_dict()

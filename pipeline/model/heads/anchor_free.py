@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from pipeline.images import Size
 from pipeline.model import specs
@@ -45,6 +46,27 @@ class Points:
         return logits[..., SIDES:].sigmoid()
 
 
+class Branch(nn.Module):
+    """All levels share its weights, so what is learned at one size serves the others. Only BatchNorm is their own."""
+
+    def __init__(self, width: int, levels: int, fields: int) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList(nn.BatchNorm2d(width) for _ in range(levels))
+        self.shared: nn.Module = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        self.output = nn.Conv2d(width, fields, 1)
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        """(images, points, fields)"""
+        hidden = (own(self.shared(features)).relu_() for own, features in zip(self.levels, maps, strict=True))
+        return torch.cat([cells_first(self.output(level), self.output.out_channels) for level in hidden], dim=1)
+
+    def fold_batch_norm(self) -> None:
+        """Each level gets a convolution of its own."""
+        if isinstance(conv := self.shared, nn.Conv2d):
+            self.levels = nn.ModuleList(fuse_conv_bn_eval(conv, norm) for norm in self.levels)  # type: ignore[arg-type]
+            self.shared = nn.Identity()
+
+
 class AnchorFreeHead(Head):
     def __init__(self, spec: specs.AnchorFreeHead, inputs: Sequence[Shape]) -> None:
         super().__init__()
@@ -52,35 +74,25 @@ class AnchorFreeHead(Head):
         self.stems = nn.ModuleList(
             nn.Identity() if shape.channels == width else relu_conv(shape.channels, width, 1) for shape in inputs
         )
-        self.box_branches = nn.ModuleList(relu_conv(width, width, 3) for _ in inputs)
-        self.class_branches = nn.ModuleList(relu_conv(width, width, 3) for _ in inputs)
-        self.box_outputs = nn.ModuleList(nn.Conv2d(width, SIDES, 1) for _ in inputs)
-        self.class_outputs = nn.ModuleList(nn.Conv2d(width, spec.classes, 1) for _ in inputs)
+        self.boxes, self.classes = Branch(width, len(inputs), SIDES), Branch(width, len(inputs), spec.classes)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         """One tensor for all levels, (images, points, 4 + classes)."""
-        boxes, classes = [], []
-        for level, features in enumerate(maps):
-            features = self.stems[level](features)
-            boxes.append(cells_first(self.box_outputs[level](self.box_branches[level](features)), SIDES))
-            classes.append(
-                cells_first(self.class_outputs[level](self.class_branches[level](features)), self.spec.classes)
-            )
-        return [torch.cat([torch.cat(boxes, dim=1), torch.cat(classes, dim=1)], dim=2).float()]
+        maps = [stem(features) for stem, features in zip(self.stems, maps, strict=True)]
+        return [torch.cat([self.boxes(maps), self.classes(maps)], dim=2).float()]
 
     def decoders(self, maps: Sequence[Shape], size: Size, device: torch.device) -> list[Points]:
         return [Points.build(maps, size, device)]
 
     def output_layers(self) -> list[nn.Module]:
-        return [*self.box_outputs, *self.class_outputs]
+        return [self.boxes.output, self.classes.output]
 
     @torch.no_grad()
     def start_from_priors(self) -> None:
         class_bias = math.log(OBJECT_PRIOR / math.sqrt(self.spec.classes))
-        for outputs, bias in ((self.box_outputs, math.log(_FIRST_DISTANCE)), (self.class_outputs, class_bias)):
-            for output in outputs:
-                output.get_parameter("weight").mul_(OUTPUT_GAIN)
-                output.get_parameter("bias").fill_(bias)
+        for branch, bias in ((self.boxes, math.log(_FIRST_DISTANCE)), (self.classes, class_bias)):
+            branch.output.weight.mul_(OUTPUT_GAIN)
+            branch.output.get_parameter("bias").fill_(bias)
 
     def class_rows(self) -> dict[nn.Module, tuple[int, int]]:
-        return dict.fromkeys(self.class_outputs, (1, 0))
+        return {self.classes.output: (1, 0)}
