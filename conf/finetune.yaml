@@ -7,13 +7,15 @@ model:
 optimizer:
   lr: 0.008
   backbone_lr: 0.0003
+augment:
+  mosaic: 0.4  # A mosaic cuts large objects short.
 loss:
-  classes: 2
+  box: 4
 train:
   epochs: null
   batch_size: null
   freeze_stride: 4
-  freeze_until: 0.5
+  freeze_until: null
 checkpoint:
   every_steps: 200
 eval:

@@ -170,7 +170,9 @@ class TrainConfig:
     )
     freeze_backbone: bool = setting(False, "Keep the backbone's weights and BatchNorm statistics as loaded")
     freeze_stride: int = setting(0, "Keep the layers of a loaded backbone as they are, up to this stride", 0)
-    freeze_until: float = setting(0.0, "Share of the run for which all of a loaded backbone stays as it is", 0, 1)
+    freeze_until: float | None = setting(
+        0.0, "Share of the run for which all of a loaded backbone stays as it is, or `null` to fit it to the run", 0, 1
+    )
     freeze_batch_norm: bool = setting(False, "Keep all BatchNorm statistics as loaded, as small batches may need")
     sync_batch_norm: bool = setting(False, "CUDA: take BatchNorm statistics over all ranks")
     average_decay: float = setting(0.9998, "Decay of the published weight average; 0 for the last weights", 0, 1)
@@ -259,6 +261,7 @@ class Config:
     @property
     def frozen_share(self) -> float:
         """Random weights are never frozen."""
+        assert self.train.freeze_until is not None, "the share has not been chosen yet"
         return self.train.freeze_until if self.model.starts_trained else 0.0
 
 

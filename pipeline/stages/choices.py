@@ -14,7 +14,7 @@ from pipeline.errors import UserError
 from pipeline.images import Size
 from pipeline.tiling import Tiling
 
-CPU_MODEL, GPU_MODEL = "timm/mobilenetv4_conv_small.e2400_r224_in1k", "timm/resnet50.a1_in1k"
+CPU_MODEL, GPU_MODEL = "timm/mobilenetv3_large_100.ra_in1k", "timm/resnet50.a1_in1k"
 _SIDES_ON_CPU, _SIDES_ON_GPU = (320, 512), (640, 1024)  # the least and the most for the input's longer side
 _STRIDE = 32
 # A box's size is the square root of its area, in input pixels. The finest cells are 8 pixels a side.
@@ -44,7 +44,7 @@ def applied(config: Config, choices: Choices) -> Config:
 def open_keys(config: Config) -> list[str]:
     values, train = {key: value for key, value, _ in settings(config)}, config.train
     length = [] if train.steps else ["train.steps"] if train.minutes else ["train.epochs"]
-    keys = ["model.name", "model.tile_scale", "model.size", "train.batch_size", *length]
+    keys = ["model.name", "model.tile_scale", "model.size", "train.batch_size", "train.freeze_until", *length]
     return [key for key in keys if values[key] in (None, AUTO)]
 
 
@@ -55,6 +55,7 @@ def choose(config: Config, train: ShardSet, machine: Machine) -> Choices:
         "model.tile_scale": _tile_scale,
         "model.size": _size,
         "train.batch_size": _batch_size,
+        "train.freeze_until": _freeze_until,
         "train.epochs": _epochs,
     }
     choices: Choices = {}
@@ -104,6 +105,14 @@ def _batch_size(_config: Config, train: ShardSet, machine: Machine) -> Choice:
     if machine.has_gpus:
         return Choice(max(32, 16 * machine.ranks), "16 images for each GPU, and 32 at least")
     return Choice(max(8, 4 * machine.ranks), "4 images for each CPU rank, and 8 at least")
+
+
+def _freeze_until(config: Config, _train: ShardSet, machine: Machine) -> Choice:
+    if not config.model.starts_trained:
+        return Choice(0.0, "the backbone starts from random weights")
+    if machine.has_gpus:
+        return Choice(0.1, "a GPU has the time to train the backbone too")
+    return Choice(1.0, "a CPU's time is better spent on more steps of the neck and head")
 
 
 def _epochs(config: Config, train: ShardSet, machine: Machine) -> Choice:

@@ -46,7 +46,7 @@ def _on_timm(name: str, size: Size, anchor_free: bool, width: int | None) -> Arc
     backbone, parameters = describe_timm(name, size)
     relative_size = parameters / _DARKNET_53_PARAMETERS
     if anchor_free:
-        width = width or _rounded_width(160 * relative_size**0.25)
+        width = width or _rounded_width(_DARKNET_53_WIDTH * relative_size**0.25)
         return Architecture(backbone, specs.PathAggregation(width), AnchorFreeHead(_COCO_CLASSES, width))
     # This neck's weights grow as the square of its width, so it keeps YOLOv3's proportion to the backbone.
     width = width or _rounded_width(_DARKNET_53_WIDTH * math.sqrt(relative_size))

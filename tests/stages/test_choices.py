@@ -72,7 +72,10 @@ def test_a_gpu_gets_more_of_everything_and_the_users_values_win():
     assert (on_cpu.model.name, on_gpus.model.name) == (CPU_MODEL, GPU_MODEL)
     assert on_gpus.train.batch_size == 64 and on_gpus.model.size == [640, 384]
     assert on_gpus.train.epochs > on_cpu.train.epochs > chosen(Boxes((1280, 720), 100, images=50_000)).train.epochs
+    assert (on_cpu.train.freeze_until, on_gpus.train.freeze_until) == (1, 0.1)
+    assert chosen(data, "model.pretrained=false").train.freeze_until == 0
     given = ["model.name=yolov3", "model.size=96", "model.tile_scale=0", "train.batch_size=5", "train.epochs=2"]
+    given += ["train.freeze_until=0.3"]
     assert chosen(Boxes((4000, 3000), 12), *given, machine=GPUS) == load_config("finetune", given)
 
 
@@ -140,12 +143,12 @@ def test_with_no_network_the_default_stops_and_names_the_recipe_that_needs_none(
 def test_the_default_fine_tunes_a_pretrained_backbone_on_two_nodes(shards, tmp_path):
     import timm
 
-    settings = ["model.size=128", "train.steps=80", "tracking.mode=disabled"]
+    settings = ["model.size=128", "train.steps=80", "train.freeze_until=0.8", "tracking.mode=disabled"]
     printed = run([*LAUNCH[:2], "--nodes=2", "--gpus=0", f"--data={shards}", "--run=run", *settings]).stdout
     assert f"Chose model.name={CPU_MODEL}" in printed and result_of(tmp_path / "run", 80)["AP50"] > 0.9
     trained, published = (
         load_file("run/models/last.safetensors"),
         timm.create_model(CPU_MODEL[5:], pretrained=True).state_dict(),
     )
-    names = "conv_stem.weight", "bn1.running_mean", "blocks.1.0.conv.weight"
+    names = "conv_stem.weight", "bn1.running_mean", "blocks.4.0.conv_pw.weight"
     assert [torch.equal(trained[f"backbone.model.{name}"], published[name]) for name in names] == [True, True, False]
