@@ -84,7 +84,9 @@ def _tile_scale(config: Config, train: ShardSet, machine: Machine) -> Choice:
     rows, model = train.box_sizes(), config.model
     size = model.input_size if model.size else _in_image_shape(rows, _sides(machine)[1])
     whole, native = np.median(_box_sizes(sizes_in_input(rows, size, model.resize))), _box_sizes(rows[:, 2:])
-    scale = min(1.0, math.ceil(100 * _WANTED_BOX / np.quantile(native, 0.25)) / 100)
+    tile_side = min(model.input_size) if model.size else _sides(machine)[0]
+    large_boxes_fit = tile_side / np.quantile(rows[:, 2:].max(axis=1), 0.95)
+    scale = min(1.0, math.ceil(100 * min(_WANTED_BOX / np.quantile(native, 0.25), large_boxes_fit)) / 100)
     reason = f"the median box would be {whole:.0f} pixels in a whole image at {size[0]}x{size[1]}"
     # Tiles cost several passes an image, so they must at least double the boxes.
     return Choice(scale if whole < _TILED_BELOW_BOX and scale * np.median(native) >= 2 * whole else 0.0, reason)

@@ -66,6 +66,13 @@ def test_size_and_tiles_follow_the_images_and_their_boxes(image, box, size, tile
     assert (model.input_size, model.tile_scale) == (size, tile_scale)
 
 
+def test_small_boxes_are_not_tiled_at_the_cost_of_large_ones():
+    mixed = Boxes((640, 480), 20)
+    assert chosen(mixed, "model.size=96").model.tile_scale == 0.8
+    mixed.rows[:4, 2:] = 450
+    assert chosen(mixed, "model.size=96").model.tile_scale == 0
+
+
 def test_a_gpu_gets_more_of_everything_and_the_users_values_win():
     data = Boxes((1280, 720), 100)
     on_cpu, on_gpus = chosen(data), chosen(data, machine=GPUS)
