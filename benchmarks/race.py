@@ -110,7 +110,8 @@ def plot(races: list[Race], path: Path) -> None:
     for axes, race in zip(figure.subplots(1, len(races), squeeze=False)[0], races, strict=True):
         for label, (sides, style) in lines.items():
             points = [(race.mean(side, "seconds"), race.mean(side)) for side in sides if race.runs(side)]
-            axes.plot([x for x, _ in points], [y for _, y in points], style, label=label)
+            if points:
+                axes.plot(*zip(*points, strict=True), style, label=label)
         axes.set(
             title=race.dataset.name,
             xlabel="wall time, seconds",
