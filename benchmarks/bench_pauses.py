@@ -12,8 +12,9 @@ from pipeline.config.load import load_config
 from pipeline.runtime.distributed import World
 from pipeline.runtime.hardware import choose_device, keep_freed_memory
 from pipeline.stages.assembly import build_stepper
-from pipeline.stages.choices import Machine, train
+from pipeline.stages.choices import Machine
 from pipeline.stages.plan import plan_run
+from pipeline.stages.train import train
 from pipeline.store.checkpoints import CheckpointWriter
 from timing import ratios, rounds, seconds, shards_of, spread, take_turns, workplace
 
