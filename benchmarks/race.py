@@ -19,7 +19,7 @@ from timing import Side, make_train, ratios, run, seconds, spread, take_turns
 
 PEER_SIZE = 320
 CLOSE_MARGIN, SEEDS = 0.03, 3  # Two sides that are this close run this many seeds.
-SAFETY = 0.95  # of a budget, since the machine's speed drifts
+SAFETY = 0.98  # of a budget, since the machine's speed drifts
 OUR_SIDES = {"half": ("finetune", 0.5), "full": ("finetune", 1), "quick": ("quick", 1)}  # recipe and share of the time
 
 
