@@ -16,8 +16,9 @@ SBATCH_ARGS ?=
 # A value as one shell word, whatever it holds. A leading ~/ still means home.
 word_of = '$(subst ','\'',$(if $(filter ~/%,$(firstword $(value $(1)))),$(subst ~/,$(HOME)/,$(value $(1))),$(value $(1))))'
 
-REQUEST = --nodes=$(call word_of,NODES) --gpus=$(call word_of,GPUS) --data=$(call word_of,DATA) \
-	--recipe=$(call word_of,RECIPE) --run=$(call word_of,RUN) $(value ARGS)
+REQUEST = --nodes=$(call word_of,NODES) --gpus=$(call word_of,GPUS) \
+	$(if $(value RECIPE),$(call word_of,RECIPE),$(if $(value DATA),finetune,demo)) \
+	$(if $(value DATA),data.source=$(call word_of,DATA)) $(if $(value RUN),run.dir=$(call word_of,RUN)) $(value ARGS)
 
 .PHONY: help setup train submit eval data test lint bench drill
 
@@ -27,10 +28,10 @@ help: ## list these targets
 setup: $(INSTALLED) ## create .venv and install the project; the other targets do this when needed
 
 train: $(INSTALLED) ## shard, train and evaluate: [NODES=2] [GPUS=n] [HOSTS=a,b] [DATA=dir] [RECIPE=name] [RUN=dir] [ARGS="k=v ..."]
-	@exec $(BIN)/python launch/train.py --hosts=$(call word_of,HOSTS) $(REQUEST)
+	@exec $(BIN)/yolov3 run --hosts=$(call word_of,HOSTS) $(REQUEST)
 
 submit: $(INSTALLED) ## the same as SLURM jobs: [SBATCH_ARGS="--partition=p --account=a --time=t"]
-	@exec $(BIN)/python launch/submit.py --sbatch-args=$(call word_of,SBATCH_ARGS) $(REQUEST)
+	@exec $(BIN)/yolov3 submit --sbatch-args=$(call word_of,SBATCH_ARGS) $(REQUEST)
 
 eval: $(INSTALLED) ## score a run's new models: RUN=dir
 	$(if $(value RUN),,$(error Name the run: make eval RUN=runs/NAME))

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline import Detector
-from pipeline.files import write_json
+from pipeline.filesystem.files import write_json
 from pipeline.tracking.metrics_log import read_rows
 from timing import PHOTOS, YOLOV3, run, seconds, workplace
 

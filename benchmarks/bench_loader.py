@@ -9,10 +9,11 @@ import torch
 
 import peer
 from pipeline.config.load import load_config
+from pipeline.data.loader import create_loader
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.storage import Folder
-from pipeline.data.stream import Stream, open_batches
-from pipeline.runtime.hardware import keep_freed_memory
+from pipeline.planning.plan import train_dataset
+from pipeline.process.allocator import keep_freed_memory
 from timing import Side, ratios, repeated, rounds, seconds, shards_of, spread, take_turns, workplace
 
 BATCH, STEPS = 16, 20
@@ -33,8 +34,8 @@ for (name, (shards, data, cache)), size in itertools.product(cases.items(), (416
     config = load_config("quick", [f"model.size={size}", f"train.batch_size={BATCH}", "train.steps=1000"])
     with (
         Side(*peer.command("serve_batches", scratch=scratch, data=data, batch=BATCH, imgsz=size, cache=cache)) as other,
-        open_batches(
-            Stream(ShardSet(Folder(shards / "train")), config, 32), range(BATCH), 0, 0, torch.device("cpu")
+        create_loader(
+            train_dataset(ShardSet(Folder(shards / "train")), config, 32), range(BATCH), 0, 0, torch.device("cpu")
         ) as batches,
     ):
         sides = partial(other.time_once, STEPS), partial(seconds, lambda: deque(itertools.islice(batches, STEPS), 0))

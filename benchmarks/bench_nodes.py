@@ -6,7 +6,6 @@ Two unrelated one-core jobs at once show the most that this machine's cores can 
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,20 +14,20 @@ from pathlib import Path
 import psutil
 
 from pipeline.tracking.metrics_log import read_rows
-from timing import shards_of, workplace
+from timing import YOLOV3, shards_of, workplace
 
 STEPS, CORES = 7, sorted(os.sched_getaffinity(0))
 CASES = {
-    "quick, batch 8": [],
-    "quick, batch 64": ["train.batch_size=64", "train.micro_batch_size=8"],
-    "coco at 320, batch 16": ["--recipe=coco", "model.size=320", "augment.multi_scale=[]", "train.batch_size=16"],
+    "quick, batch 8": ["quick"],
+    "quick, batch 64": ["quick", "train.batch_size=64", "train.micro_batch_size=8"],
+    "coco at 320, batch 16": ["coco", "model.size=320", "augment.multi_scale=[]", "train.batch_size=16"],
 }
 
 
 def measure(cores: list[int], case: list[str], then_kill: bool = False) -> float:
     nodes, folder = len(cores), Path(tempfile.mkdtemp(dir=scratch), "run")
-    launcher = [sys.executable, Path(__file__).parent.parent / "launch/train.py", f"--nodes={nodes}", "--gpus=0"]
-    settings = [f"--data={shards}", f"--run={folder}", *case, "tracking.every_steps=1"]
+    launcher = [*YOLOV3, "run", f"--nodes={nodes}", "--gpus=0"]
+    settings = [*case, f"data.source={shards}", f"run.dir={folder}", "tracking.every_steps=1"]
     os.sched_setaffinity(0, cores)  # for this thread and what it starts
     with psutil.Popen(
         [*launcher, *settings, "checkpoint.every_steps=5", "tracking.mode=disabled"], stdout=subprocess.PIPE, text=True
@@ -49,7 +48,7 @@ def measure(cores: list[int], case: list[str], then_kill: bool = False) -> float
 dataset, scratch = workplace()
 shards = shards_of(dataset, scratch)
 for name, case in CASES.items():
-    one, two = measure(CORES[:1], case), measure(CORES[:2], case, then_kill=not case)
+    one, two = measure(CORES[:1], case), measure(CORES[:2], case, then_kill=case == ["quick"])
     with ThreadPoolExecutor(2) as threads:
         apart = sum(threads.map(measure, [CORES[:1], CORES[1:2]], [case] * 2))
     print(f"{name}: one node {one:.1f}, two nodes {two:.1f} images/s, {two / one:.2f}x", end="; ")

@@ -1,6 +1,5 @@
 """Training speed from HTTP and S3 servers on loopback, with and without 50 ms added to each request."""
 
-import contextlib
 import logging
 import os
 import sys
@@ -9,12 +8,13 @@ import urllib.request
 from pathlib import Path
 
 from pipeline.config.load import load_config
-from pipeline.data.stream import open_batches
+from pipeline.data.loader import create_loader
+from pipeline.planning.choices import Machine
+from pipeline.planning.plan import plan_run
+from pipeline.process.allocator import keep_freed_memory
 from pipeline.runtime.distributed import World
-from pipeline.runtime.hardware import choose_device, keep_freed_memory
-from pipeline.stages.assembly import build_stepper
-from pipeline.stages.choices import Machine
-from pipeline.stages.plan import plan_run
+from pipeline.runtime.hardware import choose_device
+from pipeline.training.trainer import Trainer
 from timing import YOLOV3, run, shards_of, spread, workplace
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -28,18 +28,16 @@ def compare(name: str, location: str, proxy: FaultyProxy) -> None:
         plan_run(load_config("quick", [f"data.source={location}"]), "quick", Machine()),
         World(choose_device("auto")),
     )
-    stream = plan.stream
-    with contextlib.redirect_stdout(None):
-        stepper = build_stepper(plan, world)
+    trainer = Trainer(plan, world)
     size = plan.config.train.batch_size
 
     def images_per_second(delay: float) -> float:
         proxy.delay = delay
-        with open_batches(stream, range(size), 0, 0, world.device) as batches:
-            stepper(next(batches), 0)  # Filling the lanes is part of starting, not of the speed.
+        with create_loader(plan.dataset, range(size), 0, 0, world.device) as batches:
+            trainer.train_step(next(batches), 0)  # Filling the lanes is part of starting, not of the speed.
             start = time.perf_counter()
             for step in range(STEPS):
-                stepper(next(batches), step)["loss"].item()
+                trainer.train_step(next(batches), step)["loss"].item()
             return STEPS * size / (time.perf_counter() - start)
 
     prompt, delayed = zip(

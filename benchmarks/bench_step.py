@@ -1,6 +1,5 @@
 """A full YOLOv3 training step at 416, against the same network and loss in plain fp32."""
 
-import contextlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -8,14 +7,15 @@ from pathlib import Path
 import torch
 
 from pipeline.config.load import load_config
-from pipeline.data.stream import open_batches
+from pipeline.data.loader import create_loader
 from pipeline.loss.losses import GlobalCounts
 from pipeline.model.network import Network
+from pipeline.planning.choices import Machine
+from pipeline.planning.plan import plan_run
+from pipeline.process.allocator import keep_freed_memory
 from pipeline.runtime.distributed import World
-from pipeline.runtime.hardware import choose_device, keep_freed_memory
-from pipeline.stages.assembly import build_stepper
-from pipeline.stages.choices import Machine
-from pipeline.stages.plan import plan_run
+from pipeline.runtime.hardware import choose_device
+from pipeline.training.trainer import Trainer
 from timing import Side, ratios, seconds, shards_of, spread, take_turns
 
 BATCH, ROUNDS = 8, 3
@@ -29,13 +29,12 @@ def step_function(side: str, shards: Path) -> Callable[[], object]:
         f"train.batch_size={BATCH}",
     ]
     plan, world = plan_run(load_config("coco", overrides), "coco", Machine()), World(choose_device("auto"))
-    stream = plan.stream
-    with open_batches(stream, range(BATCH), 0, 0, world.device) as batches:
+    with create_loader(plan.dataset, range(BATCH), 0, 0, world.device) as batches:
         batch = next(batches)
-    stepper = build_stepper(plan, world)
+    trainer = Trainer(plan, world)
     if side == "ours":
         keep_freed_memory()
-        return lambda: stepper(batch, 0)["loss"].item()
+        return lambda: trainer.train_step(batch, 0)["loss"].item()
 
     # What torch gives by default: fp32, channels first, and an optimizer that is not fused.
     network = Network(plan.card.architecture, plan.card.size).to(world.device)
@@ -44,9 +43,9 @@ def step_function(side: str, shards: Path) -> Callable[[], object]:
     grids = network.decoders(plan.card.size, world.device)
 
     def plain_step() -> float:
-        counts = GlobalCounts(BATCH, stepper.loss.count(batch.targets, grids))
+        counts = GlobalCounts(BATCH, trainer.loss.count(batch.targets, grids))
         logits = network(batch.images.permute(0, 3, 1, 2).contiguous() / 255)
-        loss = stepper.loss(logits, batch.targets, grids, counts)["loss"]
+        loss = trainer.loss(logits, batch.targets, grids, counts)["loss"]
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -57,8 +56,7 @@ def step_function(side: str, shards: Path) -> Callable[[], object]:
 
 def serve(side: str, shards: Path) -> None:
     """Take a step for each line of input. The sides need a process each, since the allocator's setting is global."""
-    with contextlib.redirect_stdout(None):
-        step = step_function(side, shards)
+    step = step_function(side, shards)
     for _ in sys.stdin:
         print(seconds(step), flush=True)
 

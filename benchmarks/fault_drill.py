@@ -15,7 +15,7 @@ from pipeline.store.model_card import read_header
 from pipeline.tracking.metrics_log import read_rows
 
 ROOT = Path(__file__).parent.parent
-FAULTS = ("worker", "loader worker", "agent", "during a save", "during publishing")
+FAULTS = ("worker", "loader worker", "agent", "during a checkpoint", "during a model's save")
 STEPS_PER_KILL, PATIENCE_SECONDS = 40, 200
 SETTINGS = [
     *(
@@ -32,8 +32,8 @@ SETTINGS = [
 
 def start(scratch: Path, run: Path, ranks: int, steps: int, *more: str) -> psutil.Popen:
     """Evaluation is left out, as a batch job leaves it."""
-    launcher = [sys.executable, ROOT / "launch/train.py", "--batch-job", f"--nodes={ranks}"]
-    folders = [f"--data={scratch / 'scenes'}", f"--run={run}", f"data.shards_dir={scratch}"]
+    launcher = [sys.executable, "-m", "pipeline", "run", "quick", "--batch-job", f"--nodes={ranks}"]
+    folders = [f"data.source={scratch / 'scenes'}", f"run.dir={run}", f"data.shards_dir={scratch}"]
     with run.with_suffix(".log").open("w") as log:
         return psutil.Popen([*launcher, *folders, *SETTINGS, f"train.steps={steps}", *more], stdout=log, stderr=log)
 
@@ -64,9 +64,9 @@ def strike(
         wait_for(lambda: any(path.stat().st_mtime > appeared and read_rows(path) for path in run.glob("metrics.jsonl")))
         wanted = len(read_rows(run / "metrics.jsonl")) + rng.randint(1, 6)
         wait_for(lambda: len(read_rows(run / "metrics.jsonl")) >= wanted)
-    if fault == "during a save":
+    if fault == "during a checkpoint":
         wait_for(lambda: any(run.glob("checkpoints/.partial-step-*")))
-    if fault == "during publishing":
+    if fault == "during a model's save":
         victim = next(loader.parent() for loader in loaders if loader.parent().environ()["RANK"] == "0")
         wait_for(lambda: any(run.glob("models/.partial-*")))
     time.sleep(rng.uniform(0, 0.001 if fault.startswith("during") else 0.1))

@@ -142,7 +142,7 @@ def serve_batches(scratch: str, data: str, batch: int, **settings: object) -> No
     for steps in map(int, sys.stdin):
         start = time.perf_counter()
         for _ in range(steps):
-            samples.collate_fn([samples[(position + slot) % len(samples)] for slot in range(batch)])
+            samples.collate_fn([samples[(position + lane) % len(samples)] for lane in range(batch)])
             position += batch
         print(time.perf_counter() - start, file=answers, flush=True)
 

@@ -69,8 +69,10 @@ class Race:
         if side == "start-up":  # What a command takes beside its steps: sharding, starting and evaluating.
             return make_train(self.dataset, folder, "train.steps=1")
         self.run_seeds("start-up", 1)
+        self.run_seeds("peer", seed + 1)
         recipe, share = OUR_SIDES[side]
-        budget = SAFETY * share * self.mean("peer", "seconds") - self.mean("start-up", "seconds")
+        # The same seed's run of the peer is the nearest in time, on a machine whose speed drifts.
+        budget = SAFETY * share * self.runs("peer")[seed]["seconds"] - self.mean("start-up", "seconds")
         return make_train(self.dataset, folder, f"train.minutes={budget / 60:.3f}", f"run.seed={seed}", recipe=recipe)
 
     def _peer(self, folder: Path, seed: int) -> dict:
@@ -145,6 +147,6 @@ for entry in arguments.datasets:
     for side in filter(race.runs, ["peer", *OUR_SIDES]):
         aps = ", ".join(f"{result['AP']:.3f}" for result in race.runs(side))
         print(f"  {side}: AP {race.mean(side):.3f} ({aps}) in {race.mean(side, 'seconds'):.0f} s")
-    if "full" in arguments.sides:
+    if (arguments.out / f"{race.dataset.name}-full-0").exists():
         race.time_prediction()
 plot(races, arguments.out / "time-to-ap.png")

@@ -12,12 +12,11 @@ from pathlib import Path
 import msgspec
 
 from pipeline.data.sources.recognise import read_splits
-from pipeline.files import write_json
+from pipeline.filesystem.files import write_json
 from pipeline.store.results import run_results
 from pipeline.store.run_folder import RunFolder
 
 YOLOV3 = [sys.executable, "-m", "pipeline"]
-LAUNCHER = Path(__file__).parent.parent / "launch/train.py"  # what `make train` runs
 IS_SHORT = bool(os.environ.get("BENCH_SHORT"))
 PHOTOS = Path(os.environ["BENCH_PHOTOS"]) if os.environ.get("BENCH_PHOTOS") else None
 
@@ -65,7 +64,7 @@ def make_train(dataset: Path, folder: Path, *settings: str, recipe: str = "finet
     """The seconds of the whole command, sharding included, and the scores of its one model."""
     shutil.rmtree(folder, ignore_errors=True)
     fixed = f"data.shards_dir={folder}/shards", "eval.every_steps=0", "tracking.mode=offline"
-    command = sys.executable, LAUNCHER, f"--data={dataset}", f"--run={folder}", f"--recipe={recipe}", *fixed, *settings
+    command = *YOLOV3, "run", recipe, f"data.source={dataset}", f"run.dir={folder}", *fixed, *settings
     taken = seconds(lambda: run(*command))
     (result,) = run_results(RunFolder(folder)).values()
     return {"seconds": taken} | {key: result[key] for key in ("AP", "AP50", "per_class")}

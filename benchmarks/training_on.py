@@ -8,7 +8,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from pipeline.files import write_json
+from pipeline.filesystem.files import write_json
 from timing import make_train, workplace
 
 

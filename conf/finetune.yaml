@@ -16,7 +16,5 @@ train:
   batch_size: null
   freeze_stride: 4
   freeze_until: null
-checkpoint:
-  every_steps: 200
 eval:
   iou: 0.6

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import get_args
 
 from pipeline import __version__
-from pipeline.config.schema import DETECTOR_OPTIONS, EvalConfig, Precision, Scorer, as_size
-from pipeline.errors import UserError, exit_status
-from pipeline.urls import without_secrets
+from pipeline.config.schema import DETECTOR_OPTIONS, Precision, Scorer, as_size
+from pipeline.filesystem.urls import without_secrets
 
 Arguments = argparse.Namespace
 
@@ -28,7 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {without_secrets(' '.join(extra))}")
     if extra:
         arguments.overrides += extra
-    return exit_status(lambda: arguments.command(arguments))
+
+    from pipeline.process.exits import exit_status
+    from pipeline.process.logs import command_logging
+
+    with command_logging():
+        return exit_status(lambda: arguments.command(arguments))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,6 +45,20 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(command=run)
         return subparser.add_argument
 
+    def plugin_option(option: Callable[..., object]) -> None:
+        purpose = "allow a model file to import this module, which has its custom backbone"
+        option("--plugin", action="append", default=[], dest="plugins", metavar="MODULE", help=purpose)
+
+    def recipe_options(option: Callable[..., object]) -> None:
+        option("recipe", metavar="RECIPE", help="finetune, quick, demo, coco, paper, classic or a YAML file")
+        option("overrides", nargs="*", default=[], metavar="key=value", help="settings, as train --dry-run lists them")
+        plugin_option(option)
+
+    def job_options(option: Callable[..., object]) -> None:
+        recipe_options(option)
+        option("--nodes", default="", metavar="N", help="a number, or least:most; by default 1, or every host")
+        option("--gpus", default="", metavar="N", help="GPUs for each node, or 0 for the CPU; by default all")
+
     def detector_options(option: Callable[..., object], conf: float) -> None:
         option("--conf", type=float, metavar="C", help=f"least score of a detection (default {conf})")
         option("--iou", type=float, metavar="T", help="overlap above which NMS drops a box (default 0.45)")
@@ -51,6 +69,26 @@ def _parser() -> argparse.ArgumentParser:
         option("--batch-size", type=int, metavar="N", help="images per forward pass (default 16)")
         option("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
         option("--precision", choices=get_args(Precision), help="by default the fastest that the hardware has")
+        plugin_option(option)
+
+    option = command("run", _run, "shard, train and evaluate: here, over ssh or in a SLURM allocation")
+    job_options(option)
+    option("--hosts", default="", metavar="a,b", help="run the nodes there, over ssh")
+    option("--batch-job", action="store_true", help=argparse.SUPPRESS)
+
+    option = command("submit", _submit, "shard, then queue a SLURM job that trains and one that evaluates")
+    job_options(option)
+    option("--sbatch-args", default="", metavar="TEXT", help="for both jobs, as --sbatch-args='--partition=p'")
+
+    option = command("node", _node, "be one node of a job, under any other scheduler")
+    option("overrides", nargs="*", default=[], metavar="RECIPE key=value")
+    option("--nodes", default="1", metavar="N", help="nodes in the job: a number, or least:most")
+    option("--node-rank", type=int, metavar="N", help="this node's number; node 0 hosts the rendezvous")
+    option("--endpoint", metavar="ADDRESS:PORT", help="node 0's IPv4 address, and a free port on it")
+    option("--gpus", type=int, metavar="N", help="GPUs to use here; by default all")
+    plugin_option(option)
+    option("--launched", action="store_true", help=argparse.SUPPRESS)
+    option("--free-port", action="store_true", help=argparse.SUPPRESS)
 
     option = command("shard", _shard, "write a COCO, YOLO or VOC dataset as WebDataset shards")
     option("source", type=Path, metavar="SOURCE", help="the dataset's folder, or a label file")
@@ -63,13 +101,12 @@ def _parser() -> argparse.ArgumentParser:
     option("--mirror", metavar="URL", help="a site with the same archives at the same paths")
 
     option = command("train", _train, "train or resume a run; under torchrun, be one rank of it")
-    option("recipe", metavar="RECIPE", help="finetune, quick, demo, coco, paper, classic or a YAML file")
-    option("overrides", nargs="*", default=[], metavar="key=value", help="settings, as --dry-run lists them")
+    recipe_options(option)
     option("--dry-run", action="store_true", help="check and print the resolved config, and do nothing else")
 
     option = command("eval", _evaluate, "score a run's new models, or one model file")
-    option("target", type=Path, metavar="RUN|MODEL", help="a run folder, or a model file with --data and --out")
-    option("--data", metavar="SHARDS", help="the shards to score on; for a run, where its own are now")
+    option("target", type=Path, metavar="RUN|MODEL", help="a run folder, or a model file with --data")
+    option("--data", metavar="DATA", help="a dataset or its shards; for a run, where its own data is now")
     option("--out", type=Path, metavar="DIR", help="gets metrics.json and detections.json")
     option("--watch", action="store_true", help="follow a live run until it has ended")
     option("--patience", type=float, default=60, metavar="S", help="seconds that --watch waits for a trainer (60)")
@@ -112,10 +149,12 @@ def _parser() -> argparse.ArgumentParser:
     option("model", type=Path, metavar="MODEL")
     option("out", type=Path, metavar="OUT", help="a file for onnx, and a folder for darknet")
     option("--format", choices=["onnx", "darknet"], required=True)
+    plugin_option(option)
 
     option = command("summary", _summary, "list a network's layers, parameters and FLOPs")
     option("name", metavar="NAME|CFG|MODEL", help="a built-in, timm/<name>, a cfg or a model file")
     option("--size", type=_size, metavar="N|WxH", help="input size; by default the file's own, or 416")
+    plugin_option(option)
     return parser
 
 
@@ -129,17 +168,12 @@ def _given(arguments: Arguments, *names: str) -> dict:
     return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 
-def _eval_settings(arguments: Arguments, defaults: EvalConfig) -> EvalConfig:
-    from pipeline.config.checks import check_config
-    from pipeline.config.schema import Config
-
-    settings = EvalConfig(**vars(defaults) | _given(arguments, *vars(defaults)))
-    check_config(Config(eval=settings))
-    return settings
+def _overrides(arguments: Arguments) -> list[str]:
+    return arguments.overrides + [f"model.plugins={','.join(arguments.plugins)}"] * bool(arguments.plugins)
 
 
 def _shard(arguments: Arguments) -> None:
-    from pipeline.stages.shard import shard
+    from pipeline.data.sharding import shard
 
     shard(arguments.source, arguments.out, arguments.images)
 
@@ -153,9 +187,9 @@ def _download(arguments: Arguments) -> None:
 def _train(arguments: Arguments) -> int:
     from pipeline.config.load import load_config
 
-    config = load_config(arguments.recipe, arguments.overrides)
+    config = load_config(arguments.recipe, _overrides(arguments))
     if arguments.dry_run:
-        from pipeline.stages.plan import preview
+        from pipeline.planning.plan import preview
 
         print(preview(config), end="")
         return 0
@@ -164,29 +198,40 @@ def _train(arguments: Arguments) -> int:
     return train(config, arguments.recipe)
 
 
+def _run(arguments: Arguments) -> int:
+    from pipeline.launch.job import Request
+    from pipeline.stages.run import run
+
+    request = Request.parse(arguments.recipe, _overrides(arguments), arguments.nodes, arguments.gpus)
+    return run(request, arguments.hosts, arguments.batch_job)
+
+
+def _submit(arguments: Arguments) -> None:
+    from pipeline.launch.job import Request
+    from pipeline.stages.submit import submit
+
+    submit(
+        Request.parse(arguments.recipe, _overrides(arguments), arguments.nodes, arguments.gpus), arguments.sbatch_args
+    )
+
+
+def _node(arguments: Arguments) -> int:
+    from pipeline.stages.node import launched_node, node, print_free_port
+
+    if arguments.free_port:
+        print_free_port()
+        return 0
+    if arguments.launched:
+        return launched_node()
+    return node(_overrides(arguments), arguments.nodes, arguments.node_rank, arguments.endpoint, arguments.gpus)
+
+
 def _evaluate(arguments: Arguments) -> int:
-    from pipeline.stages import evaluate
-    from pipeline.store.run_folder import RunFolder
+    from pipeline.stages.evaluate import Options, evaluate
 
-    target, data, out, min_ap = arguments.target, arguments.data, arguments.out, arguments.min_ap
-    run = RunFolder(target)
-    if min_ap is not None and not 0 <= min_ap <= 1:
-        raise UserError(f"--min-ap cannot be {min_ap}. Give a fraction from 0 to 1.")
-    if arguments.watch:
-        evaluate.wait_for_run(run, arguments.patience)
-    if not target.exists():
-        raise UserError(f"{target}: no such run folder or model file. Check the path.")
-
-    def score(detect: evaluate.Detect) -> int:
-        if target.is_dir() and not out:
-            settings = _eval_settings(arguments, run.read_config()[0].eval)
-            evaluator = evaluate.RunEvaluator(run, evaluate.validation_shards(run, data), settings, detect)
-            return evaluator.evaluate(arguments.watch, arguments.patience, min_ap)
-        if target.is_dir() or arguments.watch or not (data and out):
-            raise UserError(f"{target}: give a run folder, or a model file with both --data SHARDS and --out DIR.")
-        return evaluate.evaluate_file(target, data, out, _eval_settings(arguments, EvalConfig()), min_ap, detect)
-
-    return evaluate.with_detector(arguments.device, score)
+    names = "target", "data", "out", "watch", "patience", "min_ap", "device", "plugins"
+    settings = _given(arguments, "scorer", *DETECTOR_OPTIONS)
+    return evaluate(Options(**{name: getattr(arguments, name) for name in names}, settings=settings))
 
 
 def _status(arguments: Arguments) -> int:
@@ -196,13 +241,13 @@ def _status(arguments: Arguments) -> int:
 
 
 def _dashboard(arguments: Arguments) -> None:
-    from pipeline.stages.account import create_dashboard
+    from pipeline.stages.wandb import create_dashboard
 
     create_dashboard(arguments.entity, arguments.project)
 
 
 def _sync(arguments: Arguments) -> int:
-    from pipeline.stages.account import sync
+    from pipeline.stages.wandb import sync
     from pipeline.store.run_folder import RunFolder
 
     return sync(RunFolder(arguments.run), arguments.dry_run)
@@ -211,30 +256,32 @@ def _sync(arguments: Arguments) -> int:
 def _score(arguments: Arguments) -> None:
     from pipeline.stages.score import score
 
-    score(arguments.labels, arguments.detections, _eval_settings(arguments, EvalConfig()), arguments.json)
+    score(arguments.labels, arguments.detections, _given(arguments, "scorer", "max_detections"), arguments.json)
 
 
 def _predict(arguments: Arguments) -> int:
     from pipeline.inference.detector import Detector
     from pipeline.stages.predict import predict
 
-    options = _given(arguments, "device", *DETECTOR_OPTIONS)
+    options = _given(arguments, "device", "plugins", *DETECTOR_OPTIONS)
     return predict(Detector.load(arguments.model, **options), arguments.inputs, arguments.out)
 
 
 def _import(arguments: Arguments) -> None:
-    from pipeline.stages.convert import import_darknet
+    from pipeline.stages.import_darknet import import_darknet
 
     import_darknet(arguments.cfg, arguments.weights, arguments.out, arguments.names, arguments.resize)
 
 
 def _export(arguments: Arguments) -> None:
-    from pipeline.stages.convert import export_darknet, export_to_onnx
+    from pipeline.inference.exporting import export_darknet, export_to_onnx
 
-    (export_darknet if arguments.format == "darknet" else export_to_onnx)(arguments.model, arguments.out)
+    (export_darknet if arguments.format == "darknet" else export_to_onnx)(
+        arguments.model, arguments.out, arguments.plugins
+    )
 
 
 def _summary(arguments: Arguments) -> None:
     from pipeline.stages.summary import summary
 
-    summary(arguments.name, None if arguments.size is None else as_size(arguments.size))
+    summary(arguments.name, None if arguments.size is None else as_size(arguments.size), arguments.plugins)

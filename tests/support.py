@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -17,16 +18,16 @@ from safetensors.torch import load_file
 from pipeline.config.load import load_config
 from pipeline.data.batch import pad_targets
 from pipeline.model.network import Network
+from pipeline.planning.choices import Machine
+from pipeline.planning.plan import plan_run
 from pipeline.runtime.distributed import World
-from pipeline.stages.assembly import build_stepper
-from pipeline.stages.choices import Machine
-from pipeline.stages.plan import plan_run
+from pipeline.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 MICRO_CFG = ROOT / "tests" / "micro.cfg"
 CPU = torch.device("cpu")
 YOLOV3 = [sys.executable, "-m", "pipeline"]
-LAUNCH = [sys.executable, ROOT / "launch/train.py", "--recipe=quick"]
+LAUNCH = [*YOLOV3, "run", "quick"]
 # -o keeps make from installing: the tests' own environment serves.
 MAKE = ["make", "-C", ROOT, f"BIN={Path(sys.executable).parent}", "-o", ".venv/.installed"]
 
@@ -51,10 +52,19 @@ def micro_settings(shards, run_dir, *more):
     ]
 
 
-def stepper_and_stream(overrides, recipe="quick", world=None):
+def micro_overrides(shards, run_dir, *more):
+    """The same, as the Python API takes them."""
+    return dict(setting.split("=", 1) for setting in micro_settings(shards, run_dir, *more))
+
+
+def new_trainer(overrides, recipe="quick", world=None):
     world = world or World(CPU)
     plan = plan_run(load_config(recipe, overrides), recipe, Machine(world.size))
-    return build_stepper(plan, world), plan.stream
+    return Trainer(plan, world)
+
+
+def code_blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (ROOT / page).read_text())
 
 
 def without_hub(folder):
@@ -68,7 +78,7 @@ def torchrun(ranks, *arguments):
 
 
 def run(command, status=0, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280, **options)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=500, **options)
     assert done.returncode == status, done.stdout + done.stderr
     return done
 

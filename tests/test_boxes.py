@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import boxes
+from pipeline.imaging import boxes
 
 coco_boxes = st.lists(st.tuples(*[st.integers(-50, 500)] * 2, *[st.integers(0, 300)] * 2), max_size=6)
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from pipeline import images
-from pipeline.images import BadImage, fit, load_picture
+from pipeline.imaging import images
+from pipeline.imaging.images import BadImage, fit, load_picture
 
 
 def encoded(image, form="PNG", **options):

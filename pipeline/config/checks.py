@@ -1,11 +1,14 @@
 """What types alone cannot say about a config: ranges, lengths and settings that contradict each other."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterator
+from typing import Any, get_args
 
-from pipeline.config.schema import Config, settings
-from pipeline.errors import UserError
+from pipeline.config.plugins import is_import_path
+from pipeline.config.schema import BUILT_IN_LOSSES, Config, EvalConfig, Scorer, settings
+from pipeline.errors import UserError, did_you_mean
 
 
 def check_config(config: Config) -> None:
@@ -17,6 +20,19 @@ def check_config(config: Config) -> None:
                 raise UserError(f"{key} cannot be {value}. Give a number {allowed}.")
     for problem in _contradictions(config):
         raise UserError(problem)
+
+
+def eval_settings(defaults: EvalConfig, given: dict[str, Any]) -> EvalConfig:
+    """The defaults with other values for some keys, checked."""
+    for key in given.keys() - vars(defaults):
+        raise UserError(f"Evaluation has no setting '{key}'.{did_you_mean(key, vars(defaults))}")
+    changed = dataclasses.replace(defaults, **given)
+    if isinstance(changed.size, tuple):
+        changed.size = list(changed.size)
+    if changed.scorer not in get_args(Scorer):
+        raise UserError(f"eval.scorer cannot be '{changed.scorer}'. Use {' or '.join(get_args(Scorer))}.")
+    check_config(Config(eval=changed))
+    return changed
 
 
 def check_ranks(config: Config, ranks: int) -> None:
@@ -46,8 +62,10 @@ def _contradictions(config: Config) -> Iterator[str]:
         yield f"augment.multi_scale={scales} is not a range. Write [least,most], such as [320,608]."
     if config.train.freeze_batch_norm and not model.weights:
         yield "train.freeze_batch_norm=true would keep statistics that were never measured. Give model.weights."
-    if config.train.freeze_backbone and not model.starts_trained:
+    if config.train.freeze_backbone and not (model.starts_trained or model.is_custom):
         yield "train.freeze_backbone=true would keep random weights. Give model.weights or a pretrained backbone."
+    if config.loss.name not in BUILT_IN_LOSSES and not is_import_path(config.loss.name):
+        yield f"loss.name cannot be '{config.loss.name}'. Use {', '.join(BUILT_IN_LOSSES)} or an import path."
     if config.optimizer.name == "nesterov" and not config.optimizer.momentum:
         yield "optimizer.name=nesterov needs momentum. Raise optimizer.momentum above 0, or use sgd."
     if re.search(r"[/\\#?%:]|.{129}", tracking.project):

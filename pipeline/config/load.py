@@ -1,8 +1,10 @@
 """Defaults, then a recipe, then `key=value`, merged by OmegaConf into plain dataclasses."""
 
 import dataclasses
+import json
+import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,9 +14,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config.checks import check_config
 from pipeline.config.schema import Config, sections, settings
-from pipeline.errors import UserError, nearest
-from pipeline.files import read_text
-from pipeline.urls import without_secrets
+from pipeline.errors import UserError, near_match
+from pipeline.filesystem.files import read_text
+from pipeline.filesystem.urls import without_secrets
 
 RECIPES = Path(__file__).parent.parent / "conf"
 # A run's config.yaml adds this section. It is passed over, so that the file also serves as a recipe.
@@ -44,6 +46,23 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     config.given = frozenset(overridden if path.parent == RECIPES else overridden | in_recipe.keys())
     check_config(config)
     return config
+
+
+def as_overrides(values: Mapping[str, object]) -> list[str]:
+    """Python values as the `key=value` words that `load_config` and worker processes take."""
+
+    def text(key: str, value: object) -> str:
+        if isinstance(value, str | os.PathLike):
+            return os.fspath(value)
+        try:
+            return json.dumps(value, ensure_ascii=False, default=lambda number: number.tolist())  # NumPy's numbers
+        except AttributeError:
+            raise UserError(
+                f"{key} cannot be {value!r}. Give a number, text or a list. Name code by its import path."
+            ) from None
+
+    is_text = {key for key, declared in _DECLARED.items() if declared.type is str}
+    return [f"{key}={'' if value is None and key in is_text else text(key, value)}" for key, value in values.items()]
 
 
 def shareable(config: Config) -> dict[str, dict[str, Any]]:
@@ -107,13 +126,27 @@ def _parse(key: str, text: str) -> Any:
 
 def _assign(tree: DictConfig, key: str, value: Any, origin: str) -> None:
     if key not in _DECLARED:
-        same_name = [known for known in _DECLARED if known.endswith(f".{key.rpartition('.')[2]}")]
-        raise UserError(f"{origin}unknown key '{key}'. Did you mean '{nearest(key, same_name or _DECLARED)}'?")
+        raise UserError(f"{origin}unknown key '{key}'. {_hint(key)}")
     try:
         OmegaConf.update(tree, key, value, merge=False)
     except OmegaConfBaseException as error:
         meaning = _DECLARED[key].metadata["meaning"]
         raise UserError(f"{origin}{key} cannot be {value!r}: {_first_line(error)}. Expected: {meaning}.") from None
+
+
+def _hint(key: str) -> str:
+    """Names are compared without their section, which would make any two keys of a section look alike."""
+    section, _, name = key.rpartition(".")
+    in_section = [known for known in _DECLARED if known.startswith(f"{section}.")]
+    same_name = [known for known in _DECLARED if known.endswith(f".{name}")]
+    by_name = {known.partition(".")[2]: known for known in in_section or _DECLARED}
+    if same_name:
+        return f"Did you mean '{near_match(key, same_name) or same_name[0]}'?"
+    if match := near_match(name, by_name):
+        return f"Did you mean '{by_name[match]}'?"
+    if in_section:
+        return f"The {section} section has {', '.join(by_name)}."
+    return f"A key is section.name, and the sections are {', '.join(sorted(_SECTIONS))}."
 
 
 def _literal(text: str) -> str:

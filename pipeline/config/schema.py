@@ -7,12 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pipeline.config.plugins import is_import_path, module_of
+
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Scorer = Literal["hotcoco", "pycocotools"]
 
 GENERATED_SCENES = "scenes"
 TIMM_PREFIX = "timm/"
 AUTO = "auto"
+BUILT_IN_LOSSES = ("default", "classic", "paper")
 MAX_SIDE = 8192
 MAX_WIDTH = 2048
 MAX_TILE_SCALE, MAX_TILE_OVERLAP = 4.0, 0.75
@@ -38,7 +41,7 @@ class DataConfig:
     val: str = setting("", "Folder or URL of the validation shards; when empty, training images are held out")
     holdout: float = setting(0.1, "Share of the training images held out when there is no `data.val`", 0.001, 0.9)
     workers: int | None = setting(
-        None, "Loader processes per rank; by default 0 on a CPU, and a GPU's spare cores up to 8", 0, 256, free=True
+        None, "Dataloader workers per rank; by default 0 on a CPU, and a GPU's spare cores up to 8", 0, 256, free=True
     )
     timeout_seconds: float = setting(30.0, "Longest wait for one read of remote shards", 0.01, free=True)
     retries: int = setting(6, "Further tries of a remote read that failed, after growing pauses", 0, 1000, free=True)
@@ -49,7 +52,8 @@ class DataConfig:
 @dataclass
 class ModelConfig:
     name: str = setting(
-        "yolov3-tiny", "A built-in, a `.cfg` path, `timm/<name>`, or `auto` for one that suits the machine"
+        "yolov3-tiny",
+        "A built-in, a `.cfg` path, `timm/<name>`, your backbone's import path, or `auto` to suit the machine",
     )
     head: Literal["anchors", "anchor-free"] | None = setting(
         None, "By default the network's own, and for a timm backbone the anchor-free one unless a setting needs anchors"
@@ -72,6 +76,7 @@ class ModelConfig:
     tile_overlap: float = setting(0.2, "Least share of a tile that its neighbour has too", 0, MAX_TILE_OVERLAP)
     resize: Literal["letterbox", "stretch"] = setting("letterbox", "How an image is fitted to the input")
     weights: str = setting("", "A model file to fine-tune, or Darknet weights for `model.name`")
+    plugins: list[str] = setting([], "Modules that the model file in `model.weights` may import", free=True)
     pretrained: bool | None = setting(
         None, "Download a timm backbone's weights; by default when its name has a tag, as `resnet18.a1_in1k` has"
     )
@@ -79,6 +84,14 @@ class ModelConfig:
     fit_anchors: bool | None = setting(
         None, "Fit anchors to the dataset when none are given; by default, unless a cfg or a trained head has its own"
     )
+
+    @property
+    def is_custom(self) -> bool:
+        return is_import_path(self.name) and not self.name.lower().endswith(".cfg")
+
+    @property
+    def allowed_plugins(self) -> list[str]:
+        return self.plugins + [module_of(self.name)] * self.is_custom
 
     @property
     def downloads_backbone(self) -> bool:
@@ -117,16 +130,19 @@ class AugmentConfig:
         [], "`[least,most]` for the input's longer side, drawn anew during training", 32, MAX_SIDE
     )
     multi_scale_every_steps: int = setting(10, "Steps between draws of the input size", 1)
+    custom: str = setting("", "Import path of your own augmentation, which runs after the others")
 
 
 @dataclass
 class LossConfig:
-    name: Literal["default", "classic", "paper"] = setting("default", "The assignment and its terms")
+    name: str = setting("default", "`default`, `classic`, `paper`, or the import path of your own loss")
     box: float = setting(5.0, "Weight of the box terms", 0)
     objectness: float = setting(1.0, "Weight of the objectness term", 0)
     negatives: float = setting(1.0, "Weight of negatives within the objectness term", 0)
     classes: float = setting(2.0, "Weight of the class term", 0)
-    ignore_iou: float = setting(0.5, "`classic` and `paper`: a slot that overlaps a box by more is no negative", 0, 1)
+    ignore_iou: float = setting(
+        0.5, "`classic` and `paper`: a prediction that overlaps a box by more is no negative", 0, 1
+    )
     anchor_ratio: float = setting(4.0, "`default`: an anchor takes boxes whose sides are within this factor", 1)
 
 
@@ -175,9 +191,11 @@ class TrainConfig:
     )
     freeze_batch_norm: bool = setting(False, "Keep all BatchNorm statistics as loaded, as small batches may need")
     sync_batch_norm: bool = setting(False, "CUDA: take BatchNorm statistics over all ranks")
-    average_decay: float = setting(0.9998, "Decay of the published weight average; 0 for the last weights", 0, 1)
+    average_decay: float = setting(0.9998, "Decay of the weights' EMA, which model files hold; 0 for no EMA", 0, 1)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "By default CUDA when there is a GPU", free=True)
-    precision: Precision = setting("auto", "By default the fastest that the hardware has", free=True)
+    precision: Precision = setting(
+        "auto", "Mixed precision (AMP); by default the fastest that the hardware has", free=True
+    )
     compile: bool | None = setting(
         None, "Compile the network and the loss; by default on CUDA, for 5,000 steps or 30 minutes or more", free=True
     )
@@ -206,7 +224,7 @@ class CheckpointConfig:
 @dataclass
 class EvalConfig:
     every_steps: int | None = setting(
-        None, "Steps between published models, or 0 for the last alone; by default a fifth of the run", 0, free=True
+        None, "Steps between model files, or 0 for the last alone; by default a fifth of the run", 0, free=True
     )
     conf: float = setting(0.001, "Least score of a detection", 0, 1, free=True)
     iou: float = setting(0.45, "NMS drops a box that overlaps a better one of its class by more", 0, 1, free=True)
@@ -221,6 +239,9 @@ class EvalConfig:
     batch_size: int = setting(16, "Images per forward pass", 1, 4096, free=True)
     precision: Precision = setting("auto", "By default the fastest that the hardware has", free=True)
     scorer: Scorer = setting("hotcoco", "The library that matches detections to labels", free=True)
+
+    def model_interval(self, total_steps: int) -> int:
+        return max(100, math.ceil(total_steps / 5)) if self.every_steps is None else self.every_steps
 
 
 # The settings above that `Detector.load` takes under the same names.

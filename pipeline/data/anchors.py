@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pipeline.images import Resize, Size, fitted_size
-from pipeline.tiling import Tiling
+from pipeline.imaging.images import Resize, Size, fitted_size
+from pipeline.imaging.tiling import Tiling
 
 _ROUNDS = 30
 

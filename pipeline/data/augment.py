@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from pipeline import boxes
 from pipeline.config.schema import AugmentConfig
 from pipeline.data.records import CROWD
-from pipeline.images import PADDING, Picture, Region, Resize, Size, fitted_size, paste
+from pipeline.imaging import boxes
+from pipeline.imaging.images import PADDING, Picture, Region, Resize, Size, fitted_size, paste
 
 _LEAST_VISIBLE_SHARE = 0.2
 LEAST_SIDE_PIXELS = 1.0

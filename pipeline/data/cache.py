@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.data.manifest import Shard
 from pipeline.data.storage import Folder
-from pipeline.locks import locked
+from pipeline.filesystem.locks import locked
 
 CHUNK_BYTES = 4 * 2**20
 _CHUNK_NAME = re.compile(r"[0-9a-f]{64}-\d+\.chunk")

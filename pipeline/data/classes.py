@@ -1,4 +1,4 @@
-"""How a model's classes meet a dataset's."""
+"""Matching a model's classes with a dataset's."""
 
 from collections import Counter
 from dataclasses import dataclass

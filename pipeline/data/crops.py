@@ -4,8 +4,8 @@ import numpy as np
 
 from pipeline.data.augment import LabelledPicture, place
 from pipeline.data.records import CROWD
-from pipeline.images import PADDING, Picture, Size
-from pipeline.tiling import Tiling
+from pipeline.imaging.images import PADDING, Picture, Size
+from pipeline.imaging.tiling import Tiling
 
 _SHARE_AT_OBJECTS = 0.75  # Small objects are often rare. The other crops teach the background.
 

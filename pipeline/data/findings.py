@@ -5,9 +5,9 @@ import hashlib
 import msgspec
 import numpy as np
 
-from pipeline import boxes
 from pipeline.data.records import CROWD
-from pipeline.data.vetting import VettedImage
+from pipeline.data.validation import ValidImage
+from pipeline.imaging import boxes
 
 _NOTICEABLE_PIXELS = 0.5  # Less than this past the edge is rounding.
 
@@ -21,7 +21,7 @@ class Findings(msgspec.Struct):
     adjusted: list[str] = []
     image_hashes: dict[str, str] = {}  # to the file's name
 
-    def add(self, image: VettedImage, classes: np.ndarray) -> None:
+    def add(self, image: ValidImage, classes: np.ndarray) -> None:
         """`classes` are those of the boxes that training uses."""
         labels = image.labels
         objects = classes[classes != CROWD].tolist()

@@ -6,7 +6,7 @@ import msgspec
 
 from pipeline.data.storage import Folder
 from pipeline.errors import UserError
-from pipeline.files import parse_json, require_version
+from pipeline.filesystem.files import parse_json, require_version
 
 VERSION = 1
 MANIFEST = "manifest.json"

@@ -1,7 +1,7 @@
 """Which image is where, as a pure function of the seed and the position.
 
-An epoch is a shuffled list of blocks of consecutive samples. That list is cut into one lane for each slot of the
-global batch, and each lane is shuffled again within windows of two blocks. Step N takes the Nth image of every
+An epoch is a shuffled list of blocks of consecutive samples. That list is cut into one lane for each position in
+the global batch, and each lane is shuffled again within windows of two blocks. Step N takes the Nth image of every
 lane. Ranks and loader workers only divide the lanes among themselves, so their number changes nothing.
 """
 
@@ -22,15 +22,16 @@ class Draw(enum.IntEnum):
     AUGMENT = 3
     SIZE = 4
     CROP = 5
+    CUSTOM_AUGMENT = 6
 
 
 def generator(seed: int, draw: Draw, *position: int) -> np.random.Generator:
     return np.random.default_rng([seed, draw, *position])
 
 
-def share(slots: range, index: int, parts: int) -> range:
-    """The part of `slots` that one of several ranks or workers owns. Sizes differ by one at most."""
-    return slots[index * len(slots) // parts : (index + 1) * len(slots) // parts]
+def share(items: range, index: int, parts: int) -> range:
+    """The part of `items` that one of several ranks or workers owns. Sizes differ by one at most."""
+    return items[index * len(items) // parts : (index + 1) * len(items) // parts]
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,15 @@ class SampleOrder:
         # A small dataset needs short blocks to mix well.
         return max(1, min(self.run_length, self.images // 64))
 
-    def windows(self, slot: int, first_step: int) -> Iterator[Window]:
+    def windows(self, lane: int, first_step: int) -> Iterator[Window]:
         """One lane from `first_step` on, through every later epoch. Steps count from 0."""
         length = 2 * self.block
         first_epoch, position = divmod(first_step, self.steps_per_epoch)
         for epoch in itertools.count(first_epoch):
             for start in range(position - position % length, self.steps_per_epoch, length):
                 in_lane = np.arange(start, min(start + length, self.steps_per_epoch))
-                stored = self._samples(epoch, slot * self.steps_per_epoch + in_lane)
-                served = generator(self.seed, Draw.WINDOW, epoch, slot, start).permutation(len(stored))
+                stored = self._samples(epoch, lane * self.steps_per_epoch + in_lane)
+                served = generator(self.seed, Draw.WINDOW, epoch, lane, start).permutation(len(stored))
                 yield Window(stored.tolist(), served[max(0, position - start) :].tolist())
             position = 0
 

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from pipeline import boxes
+from pipeline.imaging import boxes
 
 ImageId = int | str
 CROWD = -1  # in place of a class index: a region that is neither object nor background

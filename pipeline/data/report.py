@@ -10,9 +10,9 @@ from pipeline.data.anchors import anchor_coverage, fit_anchors, sizes_in_input
 from pipeline.data.findings import Findings
 from pipeline.data.records import CROWD, training_boxes
 from pipeline.data.shard_reader import ShardSet
-from pipeline.drawing import contact_sheet, draw_boxes
-from pipeline.images import fit, load_picture
-from pipeline.terminal import table_text
+from pipeline.imaging.drawing import contact_sheet, draw_boxes
+from pipeline.imaging.images import fit, load_picture
+from pipeline.runtime.terminal import table_text
 
 REPORT, SAMPLES = "dataset-report.txt", "dataset-samples.jpg"
 _ANCHOR_SETUPS = {"quick": (6, 320), "coco": (9, 640)}  # anchors and input size, by recipe

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from pipeline.files import published, write_json
-from pipeline.images import Size
+from pipeline.filesystem.files import atomic_write, write_json
+from pipeline.imaging.images import Size
 
 SHAPES = ("circle", "square", "triangle")
 
@@ -15,7 +15,7 @@ def write_scenes(folder: Path, counts: dict[str, int], size: Size = (160, 128), 
     """`counts` gives the number of images in each split."""
     rng = np.random.default_rng(seed)
     categories = [{"id": index + 1, "name": name} for index, name in enumerate(SHAPES)]
-    with published(folder) as draft:
+    with atomic_write(folder) as draft:
         for split, count in counts.items():
             (draft / split).mkdir(parents=True)
             images: list[dict[str, object]] = []

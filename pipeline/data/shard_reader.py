@@ -23,8 +23,8 @@ from pipeline.data.manifest import FINDINGS, INDEX, DamagedShards, read_manifest
 from pipeline.data.records import ImageLabels
 from pipeline.data.storage import Folder
 from pipeline.errors import UserError
-from pipeline.files import fingerprint, parse_json
-from pipeline.parallel import map_ahead
+from pipeline.filesystem.files import fingerprint, parse_json
+from pipeline.runtime.parallel import map_ahead
 
 _RUN_BYTES = 4 * 2**20
 

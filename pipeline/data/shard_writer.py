@@ -11,15 +11,15 @@ import numpy as np
 import safetensors.numpy
 from webdataset import TarWriter
 
-from pipeline import boxes
 from pipeline.data.findings import Findings
 from pipeline.data.manifest import FINDINGS, INDEX, MANIFEST, VERSION, Manifest, Shard
 from pipeline.data.records import CROWD, ImageLabels, Split, training_boxes
 from pipeline.data.sources.layout import AnyCase, printable
-from pipeline.data.vetting import VettedImage, refuse_bad_labels, refuse_if_many, vet_image
-from pipeline.files import file_sha256, fingerprint, write_json
-from pipeline.parallel import map_ahead, usable_cores
-from pipeline.terminal import with_bar
+from pipeline.data.validation import ValidImage, refuse_bad_labels, refuse_if_many, validate_image
+from pipeline.filesystem.files import file_sha256, fingerprint, write_json
+from pipeline.imaging import boxes
+from pipeline.runtime.parallel import map_ahead, usable_cores
+from pipeline.runtime.terminal import with_bar
 
 SHARD_BYTES = 256 * 2**20
 _BOXES_FOR_ANCHORS = 30_000
@@ -69,16 +69,16 @@ def write_split(split: Split, folder: Path, stamp: str, shard_bytes: int = SHARD
     return manifest
 
 
-def _vetted_images(split: Split, bad_images: list[str]) -> Iterator[VettedImage]:
+def _vetted_images(split: Split, bad_images: list[str]) -> Iterator[ValidImage]:
     # Shuffled once here, because datasets are often sorted by class and the stream reads runs of neighbours.
     labels, files = split.labels, AnyCase()
     shuffled = sorted(labels.images, key=lambda image: fingerprint([printable(image.file_name), str(image.image_id)]))
     total, threads = len(shuffled) + len(bad_images), min(usable_cores(), 16)
     refuse_if_many(bad_images, total, "images", labels.path)
 
-    def vet(image: ImageLabels) -> VettedImage | str:
+    def vet(image: ImageLabels) -> ValidImage | str:
         path = split.image_dir / image.file_name
-        return vet_image(image, files.find(path) or path, labels.sizes)
+        return validate_image(image, files.find(path) or path, labels.sizes)
 
     for result in with_bar(map_ahead(vet, shuffled, threads, 4 * threads), f"Sharding {split.name}", len(shuffled)):
         if isinstance(result, str):
@@ -98,7 +98,7 @@ class _IndexBuilder:
         self.ends: list[int] = []
         self.findings = Findings([0] * len(category_ids), [0] * len(category_ids))
 
-    def add(self, image: VettedImage, encoded_labels: bytes, end: int) -> None:
+    def add(self, image: ValidImage, encoded_labels: bytes, end: int) -> None:
         corners, classes = training_boxes(image.labels, self._class_of_category)
         sizes = boxes.sizes(corners[classes != CROWD])
         if len(self._box_sizes) < _BOXES_FOR_ANCHORS:
@@ -117,7 +117,7 @@ class _IndexBuilder:
         )
 
 
-def _write_tar(path: Path, images: Iterator[VettedImage], index: _IndexBuilder, shard_bytes: int) -> int:
+def _write_tar(path: Path, images: Iterator[ValidImage], index: _IndexBuilder, shard_bytes: int) -> int:
     """Take images until the tar is full, and return how many."""
     first = len(index.ends)
     with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:

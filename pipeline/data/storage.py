@@ -12,7 +12,7 @@ from urllib.parse import quote, urlsplit, urlunsplit
 
 from pipeline.config.schema import DataConfig
 from pipeline.errors import UserError, missing_extra
-from pipeline.urls import HIDDEN, is_url, without_secrets
+from pipeline.filesystem.urls import HIDDEN, is_url, without_secrets
 
 Result = TypeVar("Result")
 

@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from pipeline import boxes
 from pipeline.data.records import CROWD, LabelSet, training_boxes
 from pipeline.data.shard_reader import Sample, ShardSet
 from pipeline.evaluation.scoring import Detection, Numbered, distinct_names, hotcoco_evaluation, numbered
-from pipeline.files import published, read_json, write_bytes
-from pipeline.images import fit, fitted_size, load_picture
+from pipeline.filesystem.files import atomic_write, read_json, write_bytes
+from pipeline.imaging import boxes
+from pipeline.imaging.images import fit, fitted_size, load_picture
 from pipeline.store.results import DIAGNOSIS
 
 LEVELS = np.linspace(0, 1, 101)  # of recall in the curves, and of confidence for F1
@@ -115,7 +115,7 @@ def _save_picture(sample: Sample, rows: np.ndarray, shards: ShardSet, path: Path
     """Gives the labelled and the predicted boxes on it."""
     picture = load_picture(sample.image, _PICTURE_SIZE)
     canvas, placement = fit(picture, fitted_size(picture.size, _PICTURE_SIZE, "letterbox"), "stretch")
-    with published(path) as draft:
+    with atomic_write(path) as draft:
         Image.fromarray(canvas).save(draft, quality=88)
     corners, classes = training_boxes(sample.labels, shards.manifest.class_of_category)
     labelled = zip(placement.to_canvas(corners).round(1).tolist(), classes.tolist(), strict=True)

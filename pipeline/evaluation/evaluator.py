@@ -1,66 +1,66 @@
-"""Running a detector over a set of shards, which hold all that scoring needs. Ranks may share the images."""
+"""Scoring one model file on a set of shards.
 
-from collections.abc import Iterator
+torch is imported only once there is something to score, so that a call from cron with nothing to do is instant.
+"""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from pipeline.config.schema import DETECTOR_OPTIONS, EvalConfig
-from pipeline.data.classes import describe_classes, match_classes
-from pipeline.data.order import share
-from pipeline.data.records import ImageLabels, LabelSet
+import msgspec
+
+from pipeline.config.checks import eval_settings
+from pipeline.config.schema import EvalConfig
 from pipeline.data.shard_reader import ShardSet
-from pipeline.errors import UserError
-from pipeline.evaluation.scoring import Detection
-from pipeline.inference.detector import Detector
-from pipeline.inference.results import coco_rows
-from pipeline.runtime.distributed import World
-from pipeline.runtime.hardware import keep_freed_memory
-from pipeline.terminal import with_bar
+from pipeline.evaluation.diagnosis import write_diagnosis
+from pipeline.evaluation.scoring import score_detections
+from pipeline.filesystem.files import write_bytes, write_json
+from pipeline.store import results
+from pipeline.store.results import Result, as_text
+
+if TYPE_CHECKING:
+    from pipeline.runtime.distributed import World
+
+logger = logging.getLogger(__name__)
 
 
-def detect_together(
-    world: World, model: Path, shards: ShardSet, settings: EvalConfig
-) -> tuple[LabelSet, list[Detection]]:
-    """All ranks call this. Each takes whole batches, so the detections are those that one rank would give."""
+@dataclass(frozen=True)
+class Evaluator:
+    shards: ShardSet
+    settings: EvalConfig
+    plugins: Collection[str]
+    device: str
+    world: "World | None" = None  # under torchrun, where the other ranks help to detect
 
-    def own_share() -> tuple[LabelSet, list[Detection]]:
-        options = {key: getattr(settings, key) for key in DETECTOR_OPTIONS}
-        firsts = share(range(0, len(shards), settings.batch_size), world.rank, world.size)
-        detector = Detector.load(model, device=str(world.device), **options)
-        return detect_all(detector, shards.part(slice(firsts.start, firsts.stop)))
+    @classmethod
+    def open(
+        cls, data: str, settings: dict[str, Any], plugins: Collection[str], device: str, world: "World | None" = None
+    ) -> "Evaluator":
+        """`data` is a dataset, which is then sharded, or its shards."""
+        from pipeline.data.splits import open_for_evaluation
 
-    keep_freed_memory()
-    (truth, detections), *others = world.on_each(own_share)
-    for more_truth, more_detections in others:
-        truth.images += more_truth.images
-        detections += more_detections
-    return truth, detections
+        checked = eval_settings(EvalConfig(), settings)
+        return cls(open_for_evaluation(data), checked, plugins, device, world)
 
+    @property
+    def conditions(self) -> Result:
+        return results.conditions(self.shards.fingerprint, self.settings)
 
-def detect_all(detector: Detector, shards: ShardSet) -> tuple[LabelSet, list[Detection]]:
-    """The labels and the detections, both with the dataset's own ids."""
-    category_of_class = _categories(detector.classes, shards)
-    labels: list[ImageLabels] = []
+    def score(self, model: Path, out: Path | None, diagnose: bool = False) -> Result:
+        from pipeline.evaluation.detection import DetectionTask, detect_together
+        from pipeline.runtime.distributed import World
+        from pipeline.runtime.hardware import choose_device
 
-    def images() -> Iterator[bytes]:
-        for sample in shards:
-            labels.append(sample.labels)
-            yield sample.image
-
-    detections = [
-        Detection(labels[position].image_id, category_of_class[class_id], bbox, score)
-        for position, found in enumerate(with_bar(detector.stream(images()), "Evaluating", len(shards)))
-        for class_id, bbox, score in coco_rows(found)
-    ]
-    return LabelSet(shards.folder, shards.manifest.classes, shards.manifest.category_ids, labels), detections
-
-
-def _categories(classes: list[str], shards: ShardSet) -> list[int]:
-    match = match_classes(classes, shards.manifest.classes)
-    if match is None:
-        raise UserError(
-            f"The model's {describe_classes(classes)} match the {describe_classes(shards.manifest.classes)} of "
-            f"{shards.folder} neither by name nor by order. Use a dataset with the model's classes."
-        )
-    if match.differences:
-        print(f"Classes are matched by order, taking {', '.join(match.differences)}.")
-    return [shards.manifest.category_ids[index] for index in match.dataset_index]
+        settings, measured = self.settings, results.of_model(model) | self.conditions
+        world = self.world or World(choose_device(self.device))
+        truth, detections = detect_together(world, DetectionTask(model, self.shards, settings, self.plugins))
+        result = score_detections(truth, detections, settings.scorer, settings.max_detections) | measured
+        if out:
+            write_bytes(out / results.DETECTIONS, msgspec.json.encode(detections))
+            if diagnose:
+                write_diagnosis(truth, detections, self.shards, settings.max_detections, out)
+            write_json(out / results.METRICS, result)  # Last, since it marks the model as scored.
+        logger.info(f"{model} on {len(self.shards):,} images: AP {as_text(result['AP'])}")
+        return result

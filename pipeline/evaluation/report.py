@@ -8,11 +8,11 @@ import jinja2
 import numpy as np
 
 from pipeline.config.load import to_yaml
-from pipeline.drawing import draw_boxes
 from pipeline.evaluation import plots
 from pipeline.evaluation.diagnosis import Box, read_diagnosis
-from pipeline.files import write_bytes
-from pipeline.images import load_picture
+from pipeline.filesystem.files import write_bytes
+from pipeline.imaging.drawing import draw_boxes
+from pipeline.imaging.images import load_picture
 from pipeline.store.results import Result, as_text, best_step, figures
 from pipeline.store.run_folder import RunFolder
 from pipeline.tracking.metrics_log import LOSS_TERMS, RATES, read_rows

@@ -5,8 +5,8 @@ from functools import partial
 
 from pipeline.errors import UserError
 from pipeline.evaluation import upload
-from pipeline.files import copy_file
-from pipeline.locks import locked
+from pipeline.filesystem.files import copy_file
+from pipeline.filesystem.locks import locked
 from pipeline.store.model_card import read_header
 from pipeline.store.results import Result, best_step, run_results
 from pipeline.store.run_folder import RunFolder

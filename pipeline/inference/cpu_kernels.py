@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from pipeline.images import Size
+from pipeline.imaging.images import Size
 from pipeline.model import specs
 from pipeline.model.blocks import ConvBlock, MaxPoolBlock
 from pipeline.model.network import Network, network_input

@@ -1,7 +1,8 @@
 """The Python way to predict: `Detector.load(path)(images)`."""
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
@@ -12,22 +13,23 @@ from msgspec.structs import replace
 from PIL import Image
 from torch import Tensor
 
-from pipeline import boxes
 from pipeline.config.checks import check_config
 from pipeline.config.schema import Config, EvalConfig, ModelConfig, Precision, as_size
-from pipeline.drawing import draw_boxes
 from pipeline.errors import UserError
-from pipeline.images import ImageSource, Placement, Size, fit, load_picture, load_reduced
+from pipeline.imaging import boxes
+from pipeline.imaging.drawing import draw_boxes
+from pipeline.imaging.images import ImageSource, Placement, Size, fit, load_picture, load_reduced
+from pipeline.imaging.tiling import Tiling
 from pipeline.inference.cpu_kernels import use_cpu_kernels
+from pipeline.inference.media import VideoFrame, images_in
 from pipeline.inference.merging import Found, merge_tiles
 from pipeline.inference.postprocess import select_detections
 from pipeline.inference.predictor import Predictor
 from pipeline.model.shapes import check_size
-from pipeline.parallel import map_ahead
 from pipeline.runtime.hardware import choose_device, choose_dtype
+from pipeline.runtime.parallel import map_ahead
 from pipeline.store.model_card import ModelCard
 from pipeline.store.model_file import load_model
-from pipeline.tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Detections:
     scores: np.ndarray  # (N,)
     class_ids: np.ndarray  # (N,) as indices into `Detector.classes`
     names: list[str]
+    file: Path | None = None  # when the image came from one
+    frame: int | None = None  # in a video, counted from 0
 
     def __len__(self) -> int:
         return len(self.names)
@@ -55,6 +59,8 @@ class Prepared:
     canvases: Iterable[tuple[np.ndarray, Placement]]
     count: int
     original_size: Size
+    file: Path | None
+    frame: int | None = None
 
 
 @dataclass
@@ -86,14 +92,16 @@ class Detector:
         size: int | Sequence[int] | None = None,
         tile_scale: float | None = None,
         tile_overlap: float | None = None,
+        plugins: Collection[str] = (),
     ) -> "Detector":
         """Open a model file. `device` is auto, cpu, cuda or cuda:N; `precision` is auto, bf16, fp16 or fp32.
 
         `size`, `tile_scale` and `tile_overlap` replace the model's own. A `tile_scale` of 0 takes images whole.
+        `plugins` names the module of a custom backbone, which the file alone cannot have imported.
         """
         chosen = choose_device(str(device))
         dtype = choose_dtype(precision, chosen)
-        card, network = load_model(Path(path))
+        card, network = load_model(Path(path), plugins)
         card = _overridden(card, size, tile_scale, tile_overlap)
         predictor = Predictor(network, card.size, chosen, dtype)
         if chosen.type == "cpu":
@@ -110,14 +118,15 @@ class Detector:
     def __call__(self, images: Iterable[ImageSource]) -> list[Detections]: ...
     def __call__(self, images: ImageSource | Iterable[ImageSource]) -> Detections | list[Detections]:
         """A path, encoded bytes, RGB array or PIL image gives one result. Several of them give a list."""
-        if isinstance(images, ImageSource) and getattr(images, "ndim", 3) != 4:
-            return next(self.detect([self.prepare(images)]))
-        return list(self.stream(images))  # type: ignore[arg-type]
-
-    def stream(self, images: Iterable[ImageSource]) -> Iterator[Detections]:
-        """Results one by one, in order, holding two batches at most."""
+        if _is_one_source(images):
+            return next(self.detect([self.prepare(images)]))  # type: ignore[arg-type]
         if isinstance(images, Sized) and len(images) == 1:  # Starting a thread would only add to its wait.
-            return self.detect(map(self.prepare, images))
+            return list(self.detect(map(self.prepare, images_in(images))))  # type: ignore[arg-type]
+        return list(self.stream(images))
+
+    def stream(self, source: ImageSource | Iterable[ImageSource | VideoFrame]) -> Iterator[Detections]:
+        """Results one by one, in order and in constant memory, for a video, a folder, an image or several of them."""
+        images = images_in([source] if _is_one_source(source) else source)  # type: ignore[arg-type,list-item]
         return self.detect(map_ahead(self.prepare, images, torch.get_num_threads(), self.images_ahead))
 
     @property
@@ -125,14 +134,17 @@ class Detector:
         """How many to prepare in advance. An image that is to be tiled waits at its full size."""
         return 2 if self.card.tiling else self.batch_size
 
-    def prepare(self, image: ImageSource) -> Prepared:
+    def prepare(self, source: ImageSource | VideoFrame) -> Prepared:
+        if isinstance(source, VideoFrame):
+            return dataclasses.replace(self.prepare(source.pixels), file=source.file, frame=source.number)
+        file = Path(source) if isinstance(source, str | Path) else None
         size, tiling = self.card.size, self.card.tiling
         if tiling is None:
-            picture = load_picture(image, size, self.card.resize)
-            return Prepared([fit(picture, size, self.card.resize)], 1, picture.size)
-        picture = load_reduced(image, tiling.scaled)
+            picture = load_picture(source, size, self.card.resize)
+            return Prepared([fit(picture, size, self.card.resize)], 1, picture.size, file)
+        picture = load_reduced(source, tiling.scaled)
         regions = tiling.regions(picture.size, size)
-        return Prepared((tiling.cut(picture, region, size) for region in regions), len(regions), picture.size)
+        return Prepared((tiling.cut(picture, region, size) for region in regions), len(regions), picture.size, file)
 
     def detect(self, images: Iterable[Prepared]) -> Iterator[Detections]:
         canvases = ((image, *canvas) for image in images for canvas in image.canvases)
@@ -146,7 +158,7 @@ class Detector:
                 )
                 parts.append(self._select(corners, scores, placement, regions[-1]))
                 if len(parts) == image.count:
-                    yield self._joined(parts, np.array(regions))
+                    yield self._joined(image, parts, np.array(regions))
                     parts, regions = [], []
 
     def _select(self, corners: Tensor, scores: Tensor, placement: Placement, region: np.ndarray) -> Found:
@@ -156,10 +168,14 @@ class Detector:
         inside = (boxes.sizes(in_original) > 0).all(axis=1)  # A box may lie wholly in the grey bars.
         return Found(in_original[inside], found.scores[inside], found.classes[inside])
 
-    def _joined(self, parts: list[Found], regions: np.ndarray) -> Detections:
+    def _joined(self, image: Prepared, parts: list[Found], regions: np.ndarray) -> Detections:
         found = parts[0] if len(parts) == 1 else merge_tiles(parts, regions, self.iou, self.max_detections)
         names = [self.classes[index] for index in found.classes.tolist()]
-        return Detections(found.corners.astype(np.float32), found.scores, found.classes, names)
+        return Detections(found.corners.astype(np.float32), found.scores, found.classes, names, image.file, image.frame)
+
+
+def _is_one_source(source: object) -> bool:
+    return isinstance(source, ImageSource) and getattr(source, "ndim", 3) != 4
 
 
 def _overridden(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline import boxes
+from pipeline.imaging import boxes
 
 _EDGE_SHARE = 0.01  # of a tile: a box that ends this close to its edge may go on beyond it
 _OUTWARD = np.array([-1, -1, 1, 1])

@@ -1,4 +1,4 @@
-"""ONNX export, with decoding inside the graph, checked against torch before the file is published."""
+"""ONNX export, with decoding inside the graph, checked against torch before the file is put in place."""
 
 import json
 import logging
@@ -9,8 +9,8 @@ import msgspec
 import torch
 
 from pipeline.errors import UserError, missing_extra
-from pipeline.files import published
-from pipeline.images import PADDING
+from pipeline.filesystem.files import atomic_write
+from pipeline.imaging.images import PADDING
 from pipeline.inference.predictor import Predictor
 from pipeline.model.network import Network
 from pipeline.store.model_card import ModelCard
@@ -45,7 +45,7 @@ def export_onnx(network: Network, card: ModelCard, path: Path) -> float:
     program.model.metadata_props.update({key: json.dumps(value) for key, value in _metadata(card).items()})
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported it.
-    with published(path) as draft:
+    with atomic_write(path) as draft:
         program.save(draft, external_data=False)
         session = onnxruntime.InferenceSession(draft, providers=["CPUExecutionProvider"])
         corners, scores = map(torch.from_numpy, session.run(None, {"images": images.numpy()}))

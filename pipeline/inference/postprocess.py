@@ -1,4 +1,4 @@
-"""From every slot's scores to an image's detections."""
+"""From every prediction's scores to an image's detections."""
 
 import torch
 from torch import Tensor
@@ -13,16 +13,16 @@ def select_detections(
     """One image's corners, scores and classes, best first: every class above `conf`, then NMS within each class."""
     likely = (scores.amax(dim=1) > conf).nonzero()[:, 0]
     corners, scores = corners[likely], scores[likely]
-    slots, classes = (scores > conf).nonzero(as_tuple=True)
-    candidates = scores[slots, classes]
+    predictions, classes = (scores > conf).nonzero(as_tuple=True)
+    candidates = scores[predictions, classes]
     limit = min(len(candidates), max(MAX_CANDIDATES, max_detections))
     # A box is only ever suppressed by a better one, so the best few candidates usually settle the whole answer.
     count = 4 * max_detections
     while True:
         best = candidates.topk(min(count, limit)).indices
-        kept = best[_nms_by_class(corners[slots[best]], candidates[best], classes[best], iou)[:max_detections]]
+        kept = best[_nms_by_class(corners[predictions[best]], candidates[best], classes[best], iou)[:max_detections]]
         if len(kept) == max_detections or count >= limit:
-            return corners[slots[kept]], candidates[kept], classes[kept]
+            return corners[predictions[kept]], candidates[kept], classes[kept]
         count *= 3
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pipeline.images import Size
+from pipeline.imaging.images import Size
 from pipeline.model.network import Network, network_input
 
 
@@ -17,7 +17,7 @@ class Predictor(nn.Module):
         self._decoders, self._device, self._dtype = network.decoders(size, device), device, dtype
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """From what `Network` takes to corners (images, slots, 4) and scores (images, slots, classes)."""
+        """From what `Network` takes to corners (images, predictions, 4) and scores (images, predictions, classes)."""
         outputs = list(zip(self._decoders, self.network(images), strict=True))
         corners = [decoder.decode(logits) for decoder, logits in outputs]
         scores = [decoder.scores(logits) for decoder, logits in outputs]

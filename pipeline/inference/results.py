@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline import boxes
+from pipeline.imaging import boxes
 from pipeline.inference.detector import Detections
 
 

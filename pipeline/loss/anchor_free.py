@@ -22,6 +22,8 @@ _DIVISOR_PER_BOX = 10  # Puts the terms on the scale of the anchor loss, so that
 
 @dataclass(frozen=True)
 class AnchorFreeLoss(Loss[Points]):
+    needs_anchors = False
+
     def assign(self, logits: list[Tensor], targets: Targets, decoders: Sequence[Points]) -> list[Assignment]:
         return [assign_aligned(logits[0], targets, decoders[0])]
 

@@ -12,8 +12,10 @@ from pipeline.loss.losses import GlobalCounts, Loss, Terms
 from pipeline.model.heads.anchors import Grid, centres_and_sizes
 
 
-class DefaultLoss(Loss[Grid]):
+class AnchorLoss(Loss[Grid]):
     """CIoU, with objectness trained toward the IoU so that a score ranks boxes by their quality. Per box."""
+
+    needs_anchors = True
 
     def assign(self, logits: list[Tensor], targets: Targets, grids: Sequence[Grid]) -> list[Assignment]:
         return assign.assign_dynamic(logits, targets, grids, self.config.anchor_ratio)
@@ -29,7 +31,9 @@ class DefaultLoss(Loss[Grid]):
 
 
 class ClassicLoss(Loss[Grid]):
-    """The widely copied PyTorch port. Per slot, but the class term is per positive and class."""
+    """The widely copied PyTorch port. Per prior, but the class term is per positive and class."""
+
+    needs_anchors = True
 
     def count(self, targets: Targets, grids: Sequence[Grid]) -> Tensor:
         return torch.stack([head.positive.sum() for head in self.assign([], targets, grids)])
@@ -38,16 +42,18 @@ class ClassicLoss(Loss[Grid]):
         return [assign.assign_best_per_head(targets, grid, self.config.ignore_iou) for grid in grids]
 
     def head_terms(self, logits: Tensor, wanted: Assignment, grid: Grid, counts: GlobalCounts, head: int) -> Terms:
-        slots = counts.images * grid.slots
+        priors = counts.images * grid.count
         return {
-            **dict(zip("xywh", terms.coordinate_errors(logits, wanted, grid) / slots, strict=True)),
-            "objectness": terms.objectness_error(logits, wanted, self.config.negatives) / slots,
+            **dict(zip("xywh", terms.coordinate_errors(logits, wanted, grid) / priors, strict=True)),
+            "objectness": terms.objectness_error(logits, wanted, self.config.negatives) / priors,
             "class": terms.class_error(logits, wanted) / (counts.labels[head].clamp(min=1) * grid.spec.classes),
         }
 
 
 class PaperLoss(Loss[Grid]):
     """The loss whose gradient Darknet's yolo layer writes out by hand. Per image."""
+
+    needs_anchors = True
 
     def assign(self, logits: list[Tensor], targets: Targets, grids: Sequence[Grid]) -> list[Assignment]:
         return [

@@ -1,6 +1,6 @@
-"""Which slots of a head answer for which boxes.
+"""Which priors of a head answer for which boxes.
 
-Each rule makes claims of shape (images, boxes, cells, anchors), which are then scattered onto the slots. No shape
+Each rule makes claims of shape (images, boxes, cells, anchors), which are then scattered onto the priors. No shape
 depends on what the labels say, so nothing here loops over images or waits for the GPU.
 """
 
@@ -21,46 +21,48 @@ BOX_WEIGHT = 4  # What the positives of one box weigh together there. A negative
 
 
 class Assignment(NamedTuple):
-    positive: Tensor  # (images, slots)
-    weight: Tensor  # (images, slots), of each positive's errors, and 0 elsewhere
-    negative: Tensor  # (images, slots); a slot that is neither is ignored
-    boxes: Tensor  # (images, slots, 4), meaningful where positive
-    classes: Tensor  # (images, slots, classes), the goal for each class: true or false, or a score
+    positive: Tensor  # (images, priors)
+    weight: Tensor  # (images, priors), of each positive's errors, and 0 elsewhere
+    negative: Tensor  # (images, priors); a prior that is neither is ignored
+    boxes: Tensor  # (images, priors, 4), meaningful where positive
+    classes: Tensor  # (images, priors, classes), the goal for each class: true or false, or a score
 
 
 @torch.no_grad()
 def assign_dynamic(
     logits: list[Tensor], targets: Targets, grids: Sequence[Grid], anchor_ratio: float
 ) -> list[Assignment]:
-    """The default, after SimOTA (arXiv 2107.08430): of the slots nearby, in all heads, those that predict a box best.
+    """The default, after SimOTA (arXiv 2107.08430): of the priors nearby, in all heads, those that predict a box best.
 
     A box gets as many as its best IoUs add up to, and at least one. They share one weight, so that a small box counts
-    as much as a large one. The box that a slot predicts best wins it.
+    as much as a large one. The box that a prior predicts best wins it.
     """
-    nearby = [_slots_nearby(targets, grid, anchor_ratio) for grid in grids]
-    measured = [_agreement(head, targets, grid, slots) for head, grid, slots in zip(logits, grids, nearby, strict=True)]
+    nearby = [_priors_nearby(targets, grid, anchor_ratio) for grid in grids]
+    measured = [
+        _agreement(head, targets, grid, priors) for head, grid, priors in zip(logits, grids, nearby, strict=True)
+    ]
     overlaps, merits = (torch.cat([head[kind].flatten(2) for head in measured], dim=2) for kind in (0, 1))
     wanted = overlaps.topk(min(_MOST_POSITIVES, overlaps.shape[2])).values.sum(-1, keepdim=True).long().clamp(min=1)
     least_merit = merits.sort(descending=True).values.gather(2, wanted - 1)[..., None]
     return [
         _best_box_wins(
-            targets, grid, torch.where(merit >= least_merit, slots, grid.slots), merit, BOX_WEIGHT / wanted[..., 0]
+            targets, grid, torch.where(merit >= least_merit, priors, grid.count), merit, BOX_WEIGHT / wanted[..., 0]
         )
-        for grid, slots, (_, merit) in zip(grids, nearby, measured, strict=True)
+        for grid, priors, (_, merit) in zip(grids, nearby, measured, strict=True)
     ]
 
 
-def _agreement(logits: Tensor, targets: Targets, grid: Grid, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """For each claim: the IoU of the slot's prediction with the box, and that weighted by its score for the class."""
-    images = torch.arange(len(slots), device=slots.device)[:, None, None, None]
-    claimed, slots = slots < grid.slots, slots.clamp(max=grid.slots - 1)
-    overlaps = iou(grid.decode(logits)[images, slots], targets.boxes[:, :, None, None]) * claimed
-    classes = logits[images, slots, BOX_FIELDS + targets.classes[..., None, None]]
-    scores = classes.sigmoid() * logits[images, slots, 4].sigmoid()
+def _agreement(logits: Tensor, targets: Targets, grid: Grid, priors: Tensor) -> tuple[Tensor, Tensor]:
+    """For each claim: the IoU of the prior's prediction with the box, and that weighted by its score for the class."""
+    images = torch.arange(len(priors), device=priors.device)[:, None, None, None]
+    claimed, priors = priors < grid.count, priors.clamp(max=grid.count - 1)
+    overlaps = iou(grid.decode(logits)[images, priors], targets.boxes[:, :, None, None]) * claimed
+    classes = logits[images, priors, BOX_FIELDS + targets.classes[..., None, None]]
+    scores = classes.sigmoid() * logits[images, priors, 4].sigmoid()
     return overlaps, torch.where(claimed, overlaps * scores ** (1 / 6), -1)  # The paper's cost is -3 log of this.
 
 
-def _slots_nearby(targets: Targets, grid: Grid, anchor_ratio: float) -> Tensor:
+def _priors_nearby(targets: Targets, grid: Grid, anchor_ratio: float) -> Tensor:
     """Every anchor of about the box's shape, in those of the four cells round its centre that can reach it."""
     centres, sizes = centres_and_sizes(targets.boxes)
     ratios = sizes[:, :, None] / grid.all_anchors
@@ -74,14 +76,14 @@ def _slots_nearby(targets: Targets, grid: Grid, anchor_ratio: float) -> Tensor:
     offsets = (in_cells - cells - 0.5).abs().amax(-1)
     on_grid = ((cells >= 0) & (cells < grid.shape)).all(-1)
     reaches = on_grid & ((offsets <= 0.5) | (offsets < 0.5 + grid.reach))
-    return _slots(grid, cells, reaches[..., None] & suits[:, :, None] & targets.present[..., None, None])
+    return _prior_indices(grid, cells, reaches[..., None] & suits[:, :, None] & targets.present[..., None, None])
 
 
-def _best_box_wins(targets: Targets, grid: Grid, slots: Tensor, fit: Tensor, weights: Tensor) -> Assignment:
-    """`fit` rates each claim from 0 to 1, and `weights` are by box. Slots inside a crowd are not negatives."""
-    positive, owners = claim_owners(grid.slots, slots, fit)
-    classes = targets.classes.gather(1, owners)[..., None] == torch.arange(grid.spec.classes, device=slots.device)
-    negative = ~positive & ~in_crowd(targets, (grid.slot_cells + 0.5) * grid.stride)
+def _best_box_wins(targets: Targets, grid: Grid, priors: Tensor, fit: Tensor, weights: Tensor) -> Assignment:
+    """`fit` rates each claim from 0 to 1, and `weights` are by box. Priors inside a crowd are not negatives."""
+    positive, owners = claim_owners(grid.count, priors, fit)
+    classes = targets.classes.gather(1, owners)[..., None] == torch.arange(grid.spec.classes, device=priors.device)
+    negative = ~positive & ~in_crowd(targets, (grid.prior_cells + 0.5) * grid.stride)
     return Assignment(positive, weights.gather(1, owners) * positive, negative, boxes_of(targets, owners), classes)
 
 
@@ -91,7 +93,7 @@ def assign_best_per_head(targets: Targets, grid: Grid, ignore_iou: float) -> Ass
     # The port measures in cells, and counts both ends of a side.
     fit = shape_iou(sizes[:, :, None] / grid.stride + 1, grid.all_anchors[grid.mask] / grid.stride + 1)
     best = fit.argmax(-1, keepdim=True) == torch.arange(len(grid.mask), device=fit.device)
-    ignored, _ = claim_owners(grid.slots, _slots_at_own_cell(targets, grid, fit > ignore_iou))
+    ignored, _ = claim_owners(grid.count, _priors_at_own_cell(targets, grid, fit > ignore_iou))
     return _last_box_wins(targets, grid, best)._replace(negative=~ignored)
 
 
@@ -106,38 +108,38 @@ def assign_best_overall(logits: Tensor, targets: Targets, grid: Grid, ignore_iou
 
 
 def _last_box_wins(targets: Targets, grid: Grid, anchors: Tensor) -> Assignment:
-    """Boxes that land on one slot leave it the last one's geometry and all their classes."""
-    slots = _slots_at_own_cell(targets, grid, anchors)
-    positive, owners = claim_owners(grid.slots, slots)
+    """Boxes that land on one prior leave it the last one's geometry and all their classes."""
+    priors = _priors_at_own_cell(targets, grid, anchors)
+    positive, owners = claim_owners(grid.count, priors)
     count = grid.spec.classes
-    classes = positive.new_zeros(len(slots), (grid.slots + 1) * count)
-    classes.scatter_(1, (slots * count + targets.classes[..., None, None]).flatten(1), True)
+    classes = positive.new_zeros(len(priors), (grid.count + 1) * count)
+    classes.scatter_(1, (priors * count + targets.classes[..., None, None]).flatten(1), True)
     return Assignment(
         positive, positive.float(), ~positive, boxes_of(targets, owners), classes.unflatten(1, (-1, count))[:, :-1]
     )
 
 
-def _slots_at_own_cell(targets: Targets, grid: Grid, anchors: Tensor) -> Tensor:
+def _priors_at_own_cell(targets: Targets, grid: Grid, anchors: Tensor) -> Tensor:
     centres, _ = centres_and_sizes(targets.boxes)
     cells = torch.minimum((centres / grid.stride).floor(), grid.shape - 1)  # A centre may lie on the far edge.
-    return _slots(grid, cells[:, :, None], (anchors & targets.present[..., None])[:, :, None])
+    return _prior_indices(grid, cells[:, :, None], (anchors & targets.present[..., None])[:, :, None])
 
 
-def _slots(grid: Grid, cells: Tensor, claimed: Tensor) -> Tensor:
-    """The slot of each claim. What is not claimed goes to a spare slot past the end."""
+def _prior_indices(grid: Grid, cells: Tensor, claimed: Tensor) -> Tensor:
+    """The prior of each claim. What is not claimed goes to a spare prior past the end."""
     anchors = len(grid.mask)
     first = (cells[..., 1].long() * grid.columns + cells[..., 0].long()) * anchors
-    return torch.where(claimed, first[..., None] + torch.arange(anchors, device=cells.device), grid.slots)
+    return torch.where(claimed, first[..., None] + torch.arange(anchors, device=cells.device), grid.count)
 
 
-def claim_owners(count: int, slots: Tensor, fit: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """For each of `count` slots: whether it is claimed, and by which box. The best fit wins, and then the last box."""
-    images, rows = slots.shape[:2]
-    slots = slots.flatten(2)
-    rank = torch.arange(rows, device=slots.device)[:, None].expand_as(slots)
+def claim_owners(count: int, priors: Tensor, fit: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """For each of `count` priors: whether it is claimed, and by which box. The best fit wins, and then the last box."""
+    images, rows = priors.shape[:2]
+    priors = priors.flatten(2)
+    rank = torch.arange(rows, device=priors.device)[:, None].expand_as(priors)
     if fit is not None:
         rank = (fit.flatten(2) * _FIT_LEVELS).long().clamp(0) * rows + rank
-    best = slots.new_full((images, count + 1), -1).scatter_reduce(1, slots.flatten(1), rank.flatten(1), "amax")
+    best = priors.new_full((images, count + 1), -1).scatter_reduce(1, priors.flatten(1), rank.flatten(1), "amax")
     return best[:, :-1] >= 0, best[:, :-1] % rows
 
 

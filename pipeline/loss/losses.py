@@ -7,7 +7,7 @@ gradient does not depend on how the batch was split.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -28,6 +28,7 @@ class GlobalCounts(NamedTuple):
 @dataclass(frozen=True)
 class Loss(ABC, Generic[HeadDecoder]):
     config: LossConfig
+    needs_anchors: ClassVar[bool]  # which of the two heads it trains
 
     def count(self, targets: Targets, decoders: Sequence[HeadDecoder], /) -> Tensor:
         """What these images add to the divisor. It is needed before the first forward pass of a step."""

@@ -1,4 +1,4 @@
-"""The parts that the losses are made of. Each is a sum over one head's slots; `losses` divides and weights them."""
+"""The parts that the losses are made of. Each is a sum over one head's priors; `losses` divides and weights them."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from pipeline.model.specs import BOX_FIELDS
 
 
 def overlap_error(logits: Tensor, wanted: Assignment, grid: Grid) -> tuple[Tensor, Tensor]:
-    """1 - CIoU over the positives, and each slot's IoU with its box."""
+    """1 - CIoU over the positives, and each prior's IoU with its box."""
     complete, plain = complete_iou(grid.decode(logits), wanted.boxes)
     return ((1 - complete) * wanted.weight).sum(), plain.detach()
 

@@ -3,21 +3,22 @@
 import functools
 import logging
 import warnings
-from contextlib import ExitStack
 from typing import Any
 
 import timm
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pipeline.errors import UserError, nearest
-from pipeline.images import Size
+from pipeline.errors import UserError, did_you_mean
+from pipeline.imaging.images import Size
 from pipeline.model import specs
+from pipeline.model.external_backbone import ExternalBackbone
 from pipeline.model.folding import fold_traced
-from pipeline.model.specs import TIMM_STRIDES
+from pipeline.model.specs import FEATURE_STRIDES
 
 
 @functools.cache
+@torch.random.fork_rng(devices=[])
 def describe_timm(name: str, size: Size) -> tuple[specs.TimmBackbone, int]:
     """The backbone and its count of parameters. Maps are chosen by stride, since indices differ between families."""
     _require_known(name)
@@ -26,15 +27,15 @@ def describe_timm(name: str, size: Size) -> tuple[specs.TimmBackbone, int]:
     model = _create(name, fixed_size)
     strides, channels = model.feature_info.reduction(), model.feature_info.channels()
     position = {stride: index for index, stride in enumerate(strides)}
-    if not position.keys() >= set(TIMM_STRIDES):
+    if not position.keys() >= set(FEATURE_STRIDES):
         raise UserError(
             f"timm/{name} gives feature maps at strides {strides}, and YOLOv3 needs 8, 16 and 32. "
             "Choose a backbone with stages, such as timm/resnet18."
         )
     spec = specs.TimmBackbone(
         name,
-        indices=tuple(model.feature_info.out_indices[position[stride]] for stride in TIMM_STRIDES),
-        channels=tuple(channels[position[stride]] for stride in TIMM_STRIDES),
+        indices=tuple(model.feature_info.out_indices[position[stride]] for stride in FEATURE_STRIDES),
+        channels=tuple(channels[position[stride]] for stride in FEATURE_STRIDES),
         mean=tuple(model.pretrained_cfg["mean"]),
         std=tuple(model.pretrained_cfg["std"]),
         fixed_size=fixed_size,
@@ -43,13 +44,14 @@ def describe_timm(name: str, size: Size) -> tuple[specs.TimmBackbone, int]:
 
 
 @functools.lru_cache(maxsize=1)
+@torch.random.fork_rng(devices=[])
 def pretrained_weights(spec: specs.TimmBackbone) -> dict[str, Tensor]:
     """From the Hugging Face cache, or else downloaded into it."""
     logging.getLogger("timm.models._builder").setLevel(logging.ERROR)  # It lists the classifier's unused tensors.
     return _create(spec.name, spec.fixed_size, out_indices=spec.indices, pretrained=True).state_dict()
 
 
-class TimmBackbone(nn.Module):
+class TimmBackbone(ExternalBackbone):
     mean: Tensor
     std: Tensor
 
@@ -71,32 +73,6 @@ class TimmBackbone(nn.Module):
     def load_pretrained(self) -> None:
         self.model.load_state_dict(pretrained_weights(self.spec))
 
-    @torch.no_grad()
-    def modules_up_to(self, stride: int) -> list[nn.Module]:
-        """The layers with weights, up to the last whose output has this stride or a finer one."""
-        image, calls = self._blank_image(), []
-
-        def note(module: nn.Module, _inputs: object, output: Any) -> None:
-            is_map = isinstance(output, Tensor) and output.ndim == 4
-            calls.append((module, is_map and output.shape[2] * stride >= min(image.shape[2:])))
-
-        weighted = [module for module in self.modules() if list(module.parameters(recurse=False))]
-        with ExitStack() as hooks:
-            for module in weighted:
-                hooks.enter_context(module.register_forward_hook(note))
-            self.eval()([image])
-        last = max((index for index, (_, is_fine) in enumerate(calls) if is_fine), default=-1)
-        return [module for module, _ in calls[: last + 1]]
-
-    def freeze_unused(self) -> None:
-        """Some backbones keep layers that no feature map passes through, and DDP would wait for their gradients."""
-        trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        total = torch.stack([features.sum() for features in self.eval()([self._blank_image()])]).sum()
-        for parameter, gradient in zip(
-            trainable, torch.autograd.grad(total, trainable, allow_unused=True), strict=True
-        ):
-            parameter.requires_grad_(gradient is not None)
-
     def fold_batch_norm(self) -> None:
         fold_traced(self.model.eval(), self._blank_image())
 
@@ -108,9 +84,9 @@ class TimmBackbone(nn.Module):
 def _require_known(name: str) -> None:
     # Only timm's own names: a hub or folder prefix in a model file would fetch from elsewhere.
     if ":" in name or not timm.is_model(name):
-        raise UserError(f"timm has no model '{name}'. Did you mean timm/{nearest(name, timm.list_models())}?")
+        raise UserError(f"timm has no model '{name}'.{did_you_mean(name, timm.list_models(), 'timm/')}")
     if "." in name and name not in timm.list_pretrained(f"{name.partition('.')[0]}.*"):
-        raise UserError(f"timm has no weights '{name}'. Did you mean timm/{nearest(name, timm.list_pretrained())}?")
+        raise UserError(f"timm has no weights '{name}'.{did_you_mean(name, timm.list_pretrained(), 'timm/')}")
 
 
 def _create(name: str, fixed_size: Size | None, **options: Any) -> Any:

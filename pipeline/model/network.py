@@ -6,8 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from pipeline.images import Size
+from pipeline.imaging.images import Size
 from pipeline.model import specs
+from pipeline.model.custom_backbone import CustomBackbone
 from pipeline.model.graph import DarknetBackbone, LayerGraph
 from pipeline.model.heads.anchor_free import AnchorFreeHead
 from pipeline.model.heads.anchors import AnchorHead
@@ -29,6 +30,8 @@ class Network(nn.Module):
         features, mixed = feature_shapes(architecture, size)
         if isinstance(backbone, specs.Graph):
             self.backbone = DarknetBackbone(backbone, [image_shape(size)])
+        elif isinstance(backbone, specs.CustomBackbone):
+            self.backbone = CustomBackbone(backbone.path, size)
         else:
             from pipeline.model.backbone import TimmBackbone  # timm takes seconds to import.
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pipeline.config.schema import MAX_SIDE, MAX_WIDTH
 from pipeline.errors import UserError
-from pipeline.images import Size
+from pipeline.imaging.images import Size
 from pipeline.model import specs
 from pipeline.model.specs import BOX_FIELDS, Architecture, Layer, Layers
 
@@ -47,7 +47,7 @@ def layer_strides(layers: Layers, inputs: Sequence[int] = (1,)) -> dict[int, int
 def largest_stride(architecture: Architecture) -> int:
     """Input sizes must be multiples of this."""
     backbone, neck, head = architecture.backbone, architecture.neck, architecture.head
-    every = strides = list(specs.TIMM_STRIDES) if isinstance(backbone, specs.TimmBackbone) else [1]
+    every = strides = [1] if isinstance(backbone, specs.Graph) else list(specs.FEATURE_STRIDES)
     for graph in (part for part in (backbone, neck) if isinstance(part, specs.Graph)):
         by_layer = layer_strides(graph.layers, strides)
         every, strides = [*every, *by_layer.values()], [by_layer.get(index, 1) for index in graph.outputs]
@@ -81,8 +81,8 @@ def image_shape(size: Size) -> Shape:
 def feature_shapes(architecture: Architecture, size: Size) -> tuple[list[Shape], list[Shape]]:
     """The maps that the backbone gives, and those that the neck gives."""
     backbone, neck, head = architecture.backbone, architecture.neck, architecture.head
-    if isinstance(backbone, specs.TimmBackbone):
-        pairs = zip(backbone.channels, specs.TIMM_STRIDES, strict=True)
+    if not isinstance(backbone, specs.Graph):
+        pairs = zip(backbone.channels, specs.FEATURE_STRIDES, strict=True)
         features = [Shape(channels, size[1] // stride, size[0] // stride) for channels, stride in pairs]
     else:
         features = _graph_outputs(backbone, [image_shape(size)])

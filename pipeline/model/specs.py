@@ -12,7 +12,7 @@ from msgspec.structs import replace
 Activation = Literal["linear", "leaky", "relu", "logistic", "mish", "swish"]
 Anchor = tuple[float, float]  # width and height in input pixels
 BOX_FIELDS = 5  # x, y, width, height and objectness come before the classes
-TIMM_STRIDES = (8, 16, 32)
+FEATURE_STRIDES = (8, 16, 32)
 
 
 class _Spec(msgspec.Struct, frozen=True, tag=str.lower, forbid_unknown_fields=True):
@@ -86,6 +86,11 @@ class TimmBackbone(_Spec, frozen=True):
     fixed_size: tuple[int, int] | None = None  # for attention that is built for one input size
 
 
+class CustomBackbone(_Spec, frozen=True):
+    path: str  # of the user's class or function that builds it
+    channels: tuple[int, ...]  # at strides 8, 16 and 32
+
+
 class PathAggregation(_Spec, frozen=True):
     """A neck that passes features from coarse maps to fine ones, and then back."""
 
@@ -128,7 +133,7 @@ class AnchorFreeHead(_Spec, frozen=True):
 
 
 class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    backbone: Graph | TimmBackbone
+    backbone: Graph | TimmBackbone | CustomBackbone
     neck: Graph | PathAggregation
     head: AnchorHead | AnchorFreeHead
 

@@ -1,1 +1,1 @@
-"""The process among its peers: devices, ranks and signals."""
+"""What the code runs on: devices, ranks, threads and the terminal."""

@@ -1,20 +1,22 @@
 """This process among the ranks of a job. A lone process is a world of one, with no process group."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from pipeline.errors import LostPeer, UserError
-from pipeline.runtime import environment
+from pipeline.runtime.contract import RankSettings, own_rank, world_size
 from pipeline.runtime.hardware import choose_device
+
+logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -59,22 +61,6 @@ class World:
             dist.all_gather_object(outcomes, outcomes[0], group=self.control)
         return _results(outcomes)
 
-    def lead(self, work: Callable[[Callable], Result], task: Callable) -> Result | None:
-        """Rank 0 runs `work`. Each time that calls the function it is given, all ranks run `task(world, ...)`."""
-
-        def together(*arguments: object) -> object:
-            return task(self, *self.on_main(lambda: arguments))
-
-        if self.is_main:
-            try:
-                return work(together)
-            finally:
-                self.on_main(lambda: ())  # No arguments end the helpers' wait.
-        while arguments := self.on_main(lambda: ()):
-            with suppress(UserError, OSError):  # Rank 0 has it too, and says so.
-                task(self, *arguments)
-        return None
-
     def new_cpu_group(self) -> dist.ProcessGroup | None:
         """For a background thread, whose collectives must not interleave with the main thread's."""
         return _gloo_group(_LEAST_TIMEOUT) if self.size > 1 else None
@@ -105,8 +91,8 @@ def means_lost_peer(error: BaseException) -> bool:
 
 @contextmanager
 def join_world(device_name: str, timeout: timedelta = _LEAST_TIMEOUT) -> Iterator[World]:
-    """Join the job that torchrun describes in the environment. Only rank 0 keeps its standard output."""
-    rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    """Join the job that torchrun describes in the environment."""
+    rank, size = own_rank(), world_size()
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", "0")))
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -114,17 +100,14 @@ def join_world(device_name: str, timeout: timedelta = _LEAST_TIMEOUT) -> Iterato
         yield World(device)
         return
     init_method, timeout = "env://", max(timeout, _LEAST_TIMEOUT)
-    if folder := os.environ.get(environment.STORE_DIR):
+    if folder := RankSettings.current().store_dir:
         # The agents agree on a new port for each attempt. So a restart never reads the addresses of dead workers.
         init_method = f"file://{folder}/workers-{os.environ['MASTER_PORT']}"
     try:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", init_method, timeout, size, rank)
         world = World(device, rank, size, _gloo_group(timeout))
-        if world.is_main:
-            yield world
-        else:
-            with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
-                yield world
+        logger.debug(f"Joined a job of {size} ranks, on {device}.")
+        yield world
         dist.barrier(world.control)
     except RuntimeError as error:
         if means_lost_peer(error):

@@ -1,15 +1,11 @@
 """Choosing a device and a precision from what the hardware reports."""
 
-import ctypes
-import platform
-
 import torch
 
 from pipeline.config.schema import Precision
 from pipeline.errors import UserError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def choose_device(name: str, index: int = 0) -> torch.device:
@@ -40,11 +36,3 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return next(name for name, known in _DTYPES.items() if known == dtype)
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it returns each feature map to the system and faults it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,1 +1,1 @@
-"""One module per command. Stages build objects from settings and meet only through files."""
+"""One module for each command. A command reads its arguments, calls the library and prints the outcome."""

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from pipeline.data import download
-from pipeline.locks import locked
-from pipeline.stages.shard import shard
+from pipeline.data.sharding import shard
+from pipeline.filesystem.locks import locked
 
 
 def download_coco(dataset: Path, out: str, mirror: str | None) -> None:

@@ -1,30 +1,34 @@
 """`yolov3 score`: a results file from any detector against COCO labels."""
 
-import sys
+import logging
 from pathlib import Path
+from typing import Any
 
+from pipeline.config.checks import eval_settings
 from pipeline.config.schema import EvalConfig
 from pipeline.data.sources.coco import read_labels
-from pipeline.data.vetting import refuse_bad_labels
+from pipeline.data.validation import refuse_bad_labels
 from pipeline.evaluation.scoring import Detection, score_detections
-from pipeline.evaluation.table import print_scores
-from pipeline.files import pretty_json, read_json
+from pipeline.evaluation.table import scores_text
+from pipeline.filesystem.files import pretty_json, read_json
+
+logger = logging.getLogger(__name__)
 
 
-def score(labels: Path, results: Path, settings: EvalConfig, as_json: bool) -> None:
+def score(labels: Path, results: Path, given: dict[str, Any], as_json: bool) -> None:
+    settings = eval_settings(EvalConfig(), given)
     truth = read_labels(labels)
     refuse_bad_labels(truth)
     detections = read_json(results, list[Detection], "a COCO results file")
     for fault in truth.bad_labels:
-        print(f"warning: left out {fault}", file=sys.stderr)
+        logger.warning(f"left out {fault}")
     if unknown := sorted({found.category_id for found in detections}.difference(truth.category_ids)):
-        print(
-            f"warning: {results} has category ids that {labels} lacks, and they are not scored: {unknown[:10]}. "
-            "Results must use the labels' own ids, not class indices.",
-            file=sys.stderr,
+        logger.warning(
+            f"{results} has category ids that {labels} lacks, and they are not scored: {unknown[:10]}. "
+            "Results must use the labels' own ids, not class indices."
         )
     scores = score_detections(truth, detections, settings.scorer, settings.max_detections)
     if as_json:
         print(pretty_json(scores))
     else:
-        print_scores(scores)
+        print(scores_text(scores))

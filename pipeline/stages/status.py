@@ -1,16 +1,18 @@
 """`yolov3 status`: runs side by side."""
 
-import sys
+import logging
 from contextlib import suppress
 from pathlib import Path
 
 from pipeline.errors import UserError
 from pipeline.model.names import describe
+from pipeline.runtime.terminal import table_text
 from pipeline.store.model_card import read_header
 from pipeline.store.results import as_text, best_step, run_results
 from pipeline.store.run_folder import Provenance, RunFolder, identity
-from pipeline.terminal import table_text
 from pipeline.tracking.metrics_log import read_rows
+
+logger = logging.getLogger(__name__)
 
 
 def status(paths: list[Path]) -> int:
@@ -21,7 +23,7 @@ def status(paths: list[Path]) -> int:
         try:
             config, provenance = run.read_config()
         except UserError as error:
-            print(f"error: {error}", file=sys.stderr)
+            logger.error(error)
             continue
         rows.append(
             [

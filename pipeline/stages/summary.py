@@ -8,16 +8,16 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from pipeline.config.schema import ModelConfig
-from pipeline.images import Size
+from pipeline.imaging.images import Size
 from pipeline.model import specs
 from pipeline.model.darknet.cfg import read_cfg
 from pipeline.model.darknet.parts import has_darknet_form, join_layers
 from pipeline.model.names import describe, is_cfg
 from pipeline.model.network import Network
 from pipeline.model.shapes import check_size, image_shape, kernel_weights, output_shapes
-from pipeline.stages.model_design import named_architecture
-from pipeline.store.model_card import is_model_file, read_header
-from pipeline.terminal import table_text
+from pipeline.planning.model_design import named_architecture
+from pipeline.runtime.terminal import table_text
+from pipeline.store.model_card import is_model_file, read_header, require_plugin
 
 _DEFAULT_SIZE = (416, 416)
 
@@ -31,9 +31,10 @@ class _Row(NamedTuple):
     flops: int
 
 
-def summary(name: str, size: Size | None) -> None:
+def summary(name: str, size: Size | None, plugins: list[str]) -> None:
     if is_model_file(name):
         card = read_header(Path(name)).card
+        require_plugin(card, plugins, name)
         architecture, size = card.architecture, size or card.size
     else:
         size = size or (read_cfg(Path(name)).size if is_cfg(name) else _DEFAULT_SIZE)

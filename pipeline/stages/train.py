@@ -1,133 +1,59 @@
-"""`yolov3 train`: one rank of a job. It builds the objects, resumes if it can, and runs the loop."""
+"""`yolov3 train`: one rank of a job, with the signals, the watchdog and the exit status that a process needs."""
 
-import dataclasses
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+import logging
+from contextlib import ExitStack, closing
 from datetime import timedelta
 
-import torch
-
 from pipeline.config.schema import Config
-from pipeline.errors import INTERRUPTED, UserError
-from pipeline.files import write_json
-from pipeline.model.names import describe
-from pipeline.runtime.distributed import World, join_world
-from pipeline.runtime.hardware import dtype_name, keep_freed_memory
-from pipeline.runtime.preemption import exit_with_parents, stop_requests
-from pipeline.runtime.watchdog import Watchdog
-from pipeline.stages import roll_call
-from pipeline.stages.assembly import build_stepper, open_loader, own_slots
-from pipeline.stages.choices import Machine, open_keys
-from pipeline.stages.plan import Plan, plan_run
-from pipeline.stages.time_budget import steps_for_budget
-from pipeline.store.checkpoints import Checkpoint, CheckpointWriter, newest_checkpoint
-from pipeline.store.run_folder import Provenance
-from pipeline.tracking.metrics_log import MetricsLog
-from pipeline.tracking.progress import ProgressDisplay
-from pipeline.tracking.sinks import Sinks
-from pipeline.training.loop import train_loop
+from pipeline.launch.caller import CallerLink
+from pipeline.process.allocator import keep_freed_memory
+from pipeline.process.logs import logging_to
+from pipeline.process.signals import exit_with_parents, stop_requests
+from pipeline.process.watchdog import Watchdog
+from pipeline.runtime.contract import INTERRUPTED, RankSettings
+from pipeline.runtime.distributed import join_world
+from pipeline.training.memory import explaining_short_memory
 from pipeline.training.recorder import Recorder
-from pipeline.training.step import Stepper
-from pipeline.training.throughput import Meter
+from pipeline.training.setup import create_rank_loader
+from pipeline.training.start import announce, claim_run, record_run
+from pipeline.training.time_budget import steps_for_budget
+from pipeline.training.trainer import Hooks, Trainer
+
+logger = logging.getLogger(__name__)
 
 
 def train(config: Config, recipe: str) -> int:
     exit_with_parents()
     keep_freed_memory()
-    timeout = timedelta(seconds=2 * config.run.timeout_seconds)
-    with join_world(config.train.device, timeout) as world, ExitStack() as resources:
-        plan, provenance, checkpoint = _take_run(config, recipe, world, resources)
-        config, run, stream, first_step = plan.config, plan.run, plan.stream, checkpoint.step if checkpoint else 0
-        if first_step == stream.total_steps:
-            print(f"{run.path} has finished its {first_step} steps already.")
+    timeout = config.run.timeout_seconds
+    with join_world(config.train.device, timedelta(seconds=2 * timeout)) as world, ExitStack() as resources:
+        on_step = None
+        if world.is_main and (address := RankSettings.current().caller_socket):
+            resources.enter_context(logging_to(caller := CallerLink(address)))
+            on_step = caller.on_step
+
+        plan, checkpoint = resources.enter_context(claim_run(config, recipe, world))
+        resources.enter_context(explaining_short_memory(plan.config.train, world))
+        if plan.needs_timing:
+            with closing(Watchdog(timeout, 0)) as watchdog:
+                plan = plan.with_choices({"train.steps": steps_for_budget(plan, world, watchdog.step_done)})
+        provenance, first_step = record_run(plan, world), checkpoint.step if checkpoint else 0
+        if first_step == provenance.total_steps:
+            logger.info(f"{plan.run.path} has finished its {first_step} steps already.")
             return 0
 
-        # Loader workers are forked, so they start before the model takes memory and before W&B starts its threads.
-        batches = resources.enter_context(open_loader(plan, world, first_step))
-        stepper = build_stepper(plan, world, checkpoint)
-        _announce(plan, stepper, first_step)
-        checkpoints = CheckpointWriter(run.checkpoints_dir, config.checkpoint.keep, plan.card, world)
-        recorder = None
+        # Dataloader workers are forked, so they start before the model takes memory and before W&B starts its threads.
+        batches = resources.enter_context(create_rank_loader(plan, world, first_step))
+        trainer, recorder = Trainer(plan, world, checkpoint), None
         if world.is_main:
-            recorder = resources.enter_context(closing(_recorder(plan, provenance, first_step)))
-        meter = Meter(world, config.train.global_batch, stream.total_steps)
+            announce(trainer)
+            recorder = resources.enter_context(closing(Recorder(plan, provenance, first_step)))
         with stop_requests() as stop_requested:
-            with (
-                _explaining_short_memory(config, world),
-                closing(Watchdog(config.run.timeout_seconds, first_step)) as watchdog,
-            ):
-                step = train_loop(stepper, batches, first_step, meter, checkpoints, recorder, stop_requested, watchdog)
-            resources.close()
-        if step < stream.total_steps:
-            print(f"Stopped at step {step}. The same command resumes.")
+            with closing(Watchdog(timeout, first_step)) as watchdog:
+                trainer.train(batches, recorder, Hooks(watchdog.step_done, stop_requested.is_set, on_step))
+            resources.close()  # W&B may take a while to finish, and a signal must not cut that short.
+        if trainer.step < trainer.total_steps:
+            logger.info(f"Stopped at step {trainer.step}. The same command resumes.")
             return INTERRUPTED
-        print(f"Trained {run.model_file('last')}")
+        logger.info(f"Trained {plan.run.model_file('last')}")
         return 0
-
-
-def _take_run(
-    config: Config, recipe: str, world: World, resources: ExitStack
-) -> tuple[Plan, Provenance, Checkpoint | None]:
-    """Agree on the run, become its trainer, record it, and find the checkpoint to go on from."""
-    roll_call.check_code_and_settings(config, world)
-    plan = world.on_main(lambda: plan_run(config, recipe, Machine(world.size, world.device.type == "cuda")))
-    # After a restart, the holder of the run can only be our own earlier worker, on its way out.
-    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    world.on_main(lambda: resources.enter_context(plan.run.held(wait=is_restart)))
-    roll_call.check_data_and_run_folder(plan, world)
-    if checkpoint := world.on_main(lambda: newest_checkpoint(plan.run.checkpoints_dir)):
-        plan = dataclasses.replace(plan, card=checkpoint.card)
-    if "train.steps" in open_keys(plan.config):
-        with _explaining_short_memory(plan.config, world):
-            plan = plan.with_choices({"train.steps": steps_for_budget(plan, world)})
-    reasons = {key: choice.reason for key, choice in plan.choices.items()}
-    record = plan.config, plan.inputs, plan.stream.total_steps, describe(plan.card.architecture), reasons
-    return plan, world.on_main(lambda: plan.run.record(*record)), checkpoint
-
-
-@contextmanager
-def _explaining_short_memory(config: Config, world: World) -> Iterator[None]:
-    images = len(own_slots(config, world)[: config.train.micro_batch_size])
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
-            raise
-        raise UserError(
-            f"{world.device} ran out of memory with {images} images at a time. "
-            f"Set train.micro_batch_size={max(1, images // 2)}, which keeps the batch, or lower model.size."
-        ) from None
-
-
-def _recorder(plan: Plan, provenance: Provenance, first_step: int) -> Recorder:
-    config, run, stream = plan.config, plan.run, plan.stream
-    if not config.data.val and not first_step:
-        held_out = [{"image_id": sample.labels.image_id, "file_name": sample.labels.file_name} for sample in plan.val]
-        write_json(run.path / "holdout.json", held_out)
-    return Recorder(
-        run,
-        plan.card,
-        MetricsLog(run.metrics_file, first_step),
-        Sinks(config, provenance, run, "train", first_step),
-        ProgressDisplay(first_step, stream.total_steps, stream.order.steps_per_epoch),
-    )
-
-
-def _announce(plan: Plan, stepper: Stepper, first_step: int) -> None:
-    world, order, (width, height) = stepper.world, plan.stream.order, plan.card.size
-    millions = sum(parameter.numel() for parameter in stepper.state.network.parameters()) / 1e6
-    ranks = f"{world.size} ranks" if world.size > 1 else "1 rank"
-    for key, choice in () if first_step else plan.choices.items():
-        print(f"Chose {key}={choice.value}: {choice.reason}.")
-    print(
-        f"Run {plan.run.path}: {describe(plan.card.architecture)}, {millions:.1f}M parameters at {width}x{height}, ",
-        end="",
-    )
-    print(f"{ranks} on {world.device.type} in {dtype_name(stepper.dtype)}")
-    print(f"{order.images:,} images in batches of {order.batch_size}: {order.steps_per_epoch:,} steps an epoch", end="")
-    print(f", and a different {order.remainder} left over each time" if order.remainder else "")
-    if not plan.config.data.val:
-        print(f"There is no data.val, so {len(plan.val):,} more images are held out; holdout.json lists them.")
-    if first_step:
-        print(f"Resuming from step {first_step}.")

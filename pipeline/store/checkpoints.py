@@ -1,5 +1,9 @@
-"""torch.distributed.checkpoint folders. Each rank copies its share, then writes it in the background."""
+"""torch.distributed.checkpoint folders. Each rank copies its share, then writes it in the background.
 
+`dcp.async_save` pauses training 1.8 times as long (benchmarks/bench_pauses.py).
+"""
+
+import logging
 import shutil
 import time
 import warnings
@@ -15,11 +19,13 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from pipeline.errors import UserError
-from pipeline.files import STAGING_PREFIX, file_sha256, flush_to_disk, read_json, require_version, write_json
+from pipeline.filesystem.files import STAGING_PREFIX, file_sha256, flush_to_disk, read_json, require_version, write_json
 from pipeline.model.darknet.parts import Origins, by_part
 from pipeline.runtime.distributed import World, means_lost_peer
 from pipeline.store.model_card import ModelCard, parse_card
 from pipeline.store.run_folder import steps_in
+
+logger = logging.getLogger(__name__)
 
 VERSION = 2
 _RECORD = "checkpoint.json"
@@ -55,7 +61,7 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
             require_version(record.version, VERSION, path)
             with suppress(msgspec.ValidationError, LookupError):
                 return Checkpoint(path, step, *parse_card(record.card, record.version))
-        print(f"warning: {path} is damaged, and is passed over.")
+        logger.warning(f"{path} is damaged, and is passed over.")
     if steps:
         raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or delete that folder to start again.")
     return None
@@ -130,7 +136,7 @@ class CheckpointWriter:
             writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
             dcp.save(self._copies, storage_writer=writer, process_group=self._group, no_dist=self._group is None)
             if self._world.is_main:
-                self._publish(draft, step)
+                self._commit(draft, step)
         except (dcp.CheckpointException, OSError) as error:
             shutil.rmtree(draft, ignore_errors=True)
             cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
@@ -141,7 +147,7 @@ class CheckpointWriter:
                 "intact. Check the free space and permissions there, then run the same command to resume."
             ) from None
 
-    def _publish(self, draft: Path, step: int) -> None:
+    def _commit(self, draft: Path, step: int) -> None:
         hashes = {path.name: file_sha256(path) for path in sorted(draft.iterdir())}
         write_json(draft / _RECORD, _Record(VERSION, step, msgspec.to_builtins(self._card), hashes))
         # One at this step or later can only be a damaged one that the resume passed over.

@@ -1,19 +1,21 @@
 """What a model file says about itself. It is read from the file's header, with no torch and no weights."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from safetensors import SafetensorError, safe_open
 
+from pipeline.config.plugins import module_of
 from pipeline.errors import UserError
-from pipeline.files import require_version
-from pipeline.images import Resize, Size
+from pipeline.filesystem.files import require_version
+from pipeline.imaging.images import Resize, Size
+from pipeline.imaging.tiling import Tiling
 from pipeline.model import specs
 from pipeline.model.darknet.parts import Origins
 from pipeline.model.shapes import check_size
 from pipeline.store import version_1
-from pipeline.tiling import Tiling
 
 VERSION = 2
 SUFFIX = ".safetensors"
@@ -40,6 +42,16 @@ class Header(msgspec.Struct, frozen=True):
 
 def is_model_file(name: str) -> bool:
     return name.lower().endswith(SUFFIX)
+
+
+def require_plugin(card: ModelCard, plugins: Collection[str], origin: object) -> None:
+    """A file may name code, but only the user may have it imported."""
+    backbone = card.architecture.backbone
+    if isinstance(backbone, specs.CustomBackbone) and (module := module_of(backbone.path)) not in plugins:
+        raise UserError(
+            f"{origin} needs the backbone {backbone.path!r}, and a file alone never causes an import. "
+            f"If you trust that code, pass --plugin {module}, or in Python plugins=[{module!r}]."
+        )
 
 
 def parse_card(fields: dict[str, Any], version: int) -> tuple[ModelCard, Origins | None]:

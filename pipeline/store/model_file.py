@@ -1,6 +1,7 @@
 """Model files: safetensors with the card in the metadata. Loading one runs no code from it."""
 
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -10,23 +11,26 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from pipeline.errors import UserError
-from pipeline.files import published
+from pipeline.filesystem.files import atomic_write
 from pipeline.model.darknet.parts import by_part
 from pipeline.model.network import Network
-from pipeline.store.model_card import Header, ModelCard, read_header
+from pipeline.store.model_card import Header, ModelCard, read_header, require_plugin
 
 
 def save_model(path: Path, card: ModelCard, weights: dict[str, Tensor]) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
     metadata = Header(card, sha256="").as_metadata()
     metadata["sha256"] = _digest(metadata, tensors)
-    with published(path) as draft:
+    with atomic_write(path) as draft:
         # Written by us, not by `save_file`, so that it gets the usual permissions and a full disk is an OSError.
         draft.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
-def load_model(path: Path) -> tuple[ModelCard, Network]:
+@torch.random.fork_rng(devices=[])  # Building the network draws first weights.
+def load_model(path: Path, plugins: Collection[str] = ()) -> tuple[ModelCard, Network]:
+    """`plugins` are the modules that the user allows the file to import."""
     header = read_header(path)
+    require_plugin(header.card, plugins, path)
     try:
         with safetensors.safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  # It is not a dict.

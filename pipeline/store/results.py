@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.config.schema import EvalConfig
 from pipeline.errors import UserError
-from pipeline.files import read_json
+from pipeline.filesystem.files import read_json
 from pipeline.store.model_card import read_header
 from pipeline.store.run_folder import RunFolder
 

@@ -17,8 +17,8 @@ import pipeline
 from pipeline.config.load import PROVENANCE, load_config, read_yaml, to_yaml
 from pipeline.config.schema import Config, settings
 from pipeline.errors import UserError
-from pipeline.files import file_sha256, fingerprint, remove_drafts, require_version, write_bytes
-from pipeline.locks import is_locked, locked
+from pipeline.filesystem.files import file_sha256, fingerprint, remove_drafts, require_version, write_bytes
+from pipeline.filesystem.locks import is_locked, locked
 from pipeline.store.model_card import SUFFIX
 
 VERSION = 2

@@ -12,7 +12,7 @@ def split_layer_list(stored: list[dict[str, Any]]) -> tuple[specs.Architecture, 
     """Gives the architecture, and where each of its modules stood in the list."""
     if stored[0]["type"] != "timmbackbone":
         return split_layers(msgspec.convert(stored, specs.Layers))
-    start = 1 + len(specs.TIMM_STRIDES)  # The backbone was followed by an entry for each of its maps.
+    start = 1 + len(specs.FEATURE_STRIDES)  # The backbone was followed by an entry for each of its maps.
     backbone = stored[0] | {"channels": [entry["channels"] for entry in stored[1:start]]}
     _, neck, head, origins = split_after_backbone(msgspec.convert(stored[start:], specs.Layers), start)
     return specs.Architecture(msgspec.convert(backbone, specs.TimmBackbone), neck, head), origins | {"backbone": 0}

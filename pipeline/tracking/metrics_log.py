@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.files import flush_to_disk, write_bytes
+from pipeline.filesystem.files import flush_to_disk, write_bytes
 
 Row = dict[str, float]
 LOSS_TERMS = ("box", "x", "y", "w", "h", "objectness", "class")  # Each loss has some of these.

@@ -1,5 +1,6 @@
 """Weights & Biases, driven from a thread of its own so that it can neither hold training up nor stop it."""
 
+import logging
 import os
 import queue
 import threading
@@ -10,8 +11,11 @@ from typing import Any, Literal
 from pipeline.config.schema import TrackingConfig
 from pipeline.tracking.metrics_log import Row
 
+logger = logging.getLogger(__name__)
+
 Job = Literal["train", "eval"]
 
+_DATA_DIR = "WANDB_DATA_DIR"
 _CONNECT_SECONDS = 20
 _FINISH_SECONDS = 20
 _UPLOAD_SECONDS = 900  # for a model
@@ -59,6 +63,9 @@ class WandbSink:
             self._thread.join(_CONNECT_SECONDS + _FINISH_SECONDS + self._finish_seconds)
 
     def _serve(self) -> None:
+        # Tables and artifacts are staged here, so that the run folder has all that a later sync needs.
+        staging = str(self._run_dir / "wandb")
+        os.environ.setdefault(_DATA_DIR, staging)
         try:
             run = self._open()
             # W&B's own step starts again in each offline segment and cannot go back after a resume, so plots use ours.
@@ -67,15 +74,17 @@ class WandbSink:
                 work(run)
             run.finish()
         except Exception as error:  # Whatever W&B raises, the run goes on.
-            print(f"warning: W&B stopped recording ({error}). The run folder still has every figure.")
+            logger.warning(f"W&B stopped recording ({error}). The run folder still has every figure.")
+        finally:
+            if os.environ.get(_DATA_DIR) == staging:  # The caller may go on to another run.
+                del os.environ[_DATA_DIR]
 
     def _open(self) -> Any:
-        # Tables and artifacts are staged here, so that the run folder has all that a later sync needs.
-        os.environ.setdefault("WANDB_DATA_DIR", str(self._run_dir / "wandb"))
         wandb = self._wandb
 
         # The config and the metrics are all that leaves the machine: no console, code, diff or list of packages.
         settings = wandb.Settings(
+            reinit="create_new",  # A caller's own W&B run is left as it is.
             silent=True,
             console="off",
             save_code=False,
@@ -103,12 +112,12 @@ class WandbSink:
         }
         mode = wandb.setup(wandb.Settings(silent=True)).settings.mode if self._tracking.mode == "auto" else "offline"
         if mode == "disabled":
-            return wandb.init(mode="disabled")
+            return wandb.init(mode="disabled", settings=settings)
         if mode == "online" and wandb.login(prompt=False, verify=False):
             try:
                 run = wandb.init(mode="online", **options)
-                print(f"W&B: {run.url}")
+                logger.info(f"W&B: {run.url}")
                 return run
             except wandb.Error as error:
-                print(f"warning: W&B refused or did not answer ({error}). Recording offline.")
+                logger.warning(f"W&B refused or did not answer ({error}). Recording offline.")
         return wandb.init(mode="offline", **options)

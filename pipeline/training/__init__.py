@@ -1,1 +1,1 @@
-"""The step, the loop and the state that they change."""
+"""The trainer and its parts."""

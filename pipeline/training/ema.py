@@ -1,10 +1,10 @@
-"""A moving average of the weights. It is the model that gets published."""
+"""The exponential moving average (EMA) of the weights. It is what model files hold."""
 
 import torch
 from torch import Tensor, nn
 
 
-class WeightAverage:
+class ModelEma:
     def __init__(self, network: nn.Module, decay: float) -> None:
         current = network.state_dict()
         self.weights: dict[str, Tensor] = {name: tensor.clone() for name, tensor in current.items()}
@@ -13,6 +13,6 @@ class WeightAverage:
         self._decay = decay
 
     def update(self, step: int) -> None:
-        # Early on it spans about the last ninth of the run, so that a short run does not publish its random start.
+        # Early on it spans about the last ninth of the run, so that a short run does not save its random start.
         decay = min(self._decay, (1 + step) / (10 + step))
         torch._foreach_lerp_(self._averages, self._currents, 1 - decay)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipeline.config.schema import Config
+from pipeline.config.schema import OptimizerConfig
 from pipeline.model.network import Network
-from pipeline.training.ema import WeightAverage
+from pipeline.training.ema import ModelEma
 from pipeline.training.optim import build_optimizer
 
 
@@ -16,25 +16,26 @@ from pipeline.training.optim import build_optimizer
 class TrainState:
     network: Network
     optimizer: torch.optim.Optimizer
-    average: WeightAverage
+    ema: ModelEma
     scaler: torch.amp.GradScaler
     skipped_in_a_row: Tensor
 
     @classmethod
-    def build(cls, network: Network, config: Config, dtype: torch.dtype, device: torch.device) -> "TrainState":
+    def build(
+        cls, network: Network, optimizer: OptimizerConfig, ema_decay: float, dtype: torch.dtype, device: torch.device
+    ) -> "TrainState":
         # Only fp16 needs its loss scaled. But the scaler also skips a non-finite step with no wait for the GPU,
         # so the other precisions use one whose scale stays at 1.
         scaler = torch.amp.GradScaler(device.type, init_scale=1024.0 if dtype == torch.float16 else 1.0)
-        optimizer = build_optimizer(network, config.optimizer, dtype)
-        average = WeightAverage(network, config.train.average_decay)
-        return cls(network, optimizer, average, scaler, torch.zeros((), dtype=torch.int64, device=device))
+        skipped = torch.zeros((), dtype=torch.int64, device=device)
+        return cls(network, build_optimizer(network, optimizer, dtype), ModelEma(network, ema_decay), scaler, skipped)
 
     def tensors(self) -> dict[str, Tensor]:
         """By name. All but the scaler's are the live tensors."""
         scaler = self.scaler.state_dict()
         return {
             **{f"network.{name}": tensor for name, tensor in self.network.state_dict().items()},
-            **{f"average.{name}": tensor for name, tensor in self.average.weights.items()},
+            **{f"average.{name}": tensor for name, tensor in self.ema.weights.items()},
             **{
                 f"optimizer.{name}.{kind}": tensor
                 for name, parameter in self.network.named_parameters()

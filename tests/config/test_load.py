@@ -51,6 +51,10 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
     ("override", "message"),
     [
         ("train.epoch=3", "unknown key 'train.epoch'. Did you mean 'train.epochs'?"),
+        ("train.patience=3", "unknown key 'train.patience'. The train section has epochs, minutes,"),
+        ("train.workers=3", "Did you mean 'data.workers'?"),
+        ("trian.epohcs=3", "Did you mean 'train.epochs'?"),
+        ("verbose=3", "unknown key 'verbose'. A key is section.name"),
         ("epochs=3", "Did you mean 'train.epochs'?"),
         ("train.epochs", "key=value"),
         ("train.epochs=many", "train.epochs cannot be 'many'"),

@@ -7,7 +7,7 @@ from pipeline.config.schema import AugmentConfig
 from pipeline.data.anchors import fit_anchors, sizes_in_input
 from pipeline.data.augment import Augmenter, LabelledPicture
 from pipeline.data.classes import match_classes
-from pipeline.images import fit, load_picture
+from pipeline.imaging.images import fit, load_picture
 
 NO_COLOUR = {"hue": 0, "saturation": 1, "brightness": 1}
 COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)]

@@ -8,14 +8,14 @@ from pipeline.data.order import SampleOrder, share
 orders = st.builds(SampleOrder, st.integers(1, 1500), st.integers(1, 24), st.integers(0, 9), st.integers(1, 16))
 
 
-def lane(order, slot, first_step, steps):
-    served = (window.stored[position] for window in order.windows(slot, first_step) for position in window.served)
+def lane(order, index, first_step, steps):
+    served = (window.stored[position] for window in order.windows(index, first_step) for position in window.served)
     return list(itertools.islice(served, steps))
 
 
 def epoch(order, number):
     steps = order.steps_per_epoch
-    return [image for slot in range(order.batch_size) for image in lane(order, slot, number * steps, steps)]
+    return [image for index in range(order.batch_size) for image in lane(order, index, number * steps, steps)]
 
 
 @given(orders)

@@ -2,7 +2,6 @@ import itertools
 import json
 import os
 import shutil
-import sys
 import urllib.request
 import uuid
 
@@ -11,20 +10,21 @@ import torch
 
 from pipeline.config.load import load_config
 from pipeline.data import cache, storage
+from pipeline.data.loader import create_loader
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.storage import Folder
-from pipeline.data.stream import Stream, open_batches
 from pipeline.errors import UserError
+from pipeline.planning.plan import train_dataset
 from servers import FaultyProxy, FileServer, s3_environment, s3_server, serving
-from support import CPU, ROOT, micro_settings, run
+from support import CPU, LAUNCH, micro_settings, run
 
 FAULTS = [None, None, None, "cut", None, "stall", *[None] * 9, "cut", "cut", *[None] * 20, "stall", "cut"]
 
 
 def batches(location, *overrides, workers=0, steps=20):
     config = load_config("quick", ["model.size=64", "data.timeout_seconds=2", *overrides])
-    stream = Stream(ShardSet(Folder(location, config.data)), config, 32)
-    with open_batches(stream, range(8), 0, workers, CPU) as opened:
+    dataset = train_dataset(ShardSet(Folder(location, config.data)), config, 32)
+    with create_loader(dataset, range(8), 0, workers, CPU) as opened:
         return list(itertools.islice(opened, steps))
 
 
@@ -139,7 +139,7 @@ def test_a_signed_url_trains_and_its_secret_is_kept_nowhere(shards, cli, refused
     signature = "sig=hunter2%2Fa+b%3D&se=1"
     with serving(FileServer(shards, signature)) as url:
         settings = [*micro_settings(shards, "run")[2:], "tracking.mode=offline"]
-        done = run([sys.executable, ROOT / "launch/train.py", f"--data={url}?{signature}", *settings, "--recipe=quick"])
+        done = run([*LAUNCH, f"data.source={url}?{signature}", *settings])
         printed = done.stdout + done.stderr + cli("train", "quick", f"data.train={url}/train?{signature}", "--dry-run")
         printed += refused("train", "quick", f"data.train={url}/train?sig=hunter2-expired")
         printed += refused("train", "quick", f"data.train={url}/absent?{signature}")

@@ -13,7 +13,7 @@ from opencv_darknet import opencv_predictor
 from pipeline import Detector
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.storage import Folder
-from pipeline.evaluation.evaluator import detect_all
+from pipeline.evaluation.detection import detect_all
 from pipeline.evaluation.scoring import score_detections
 from pipeline.inference.postprocess import select_detections
 from support import needs_cuda
@@ -71,9 +71,9 @@ def test_streaming_does_not_read_far_ahead(detector, photo):
 def test_selection_equals_plain_nms_over_every_candidate(seed, limit, conf):
     torch.manual_seed(seed)
     corners, scores = torch.rand(300, 2).repeat(1, 2) * 30 + torch.tensor([-9, -9, 20, 20]), torch.rand(300, 3)
-    slots, classes = (scores > conf).nonzero(as_tuple=True)
-    kept = batched_nms(corners[slots], scores[slots, classes], classes, 0.45)[:limit]
-    expected = corners[slots[kept]], scores[slots, classes][kept], classes[kept]
+    predictions, classes = (scores > conf).nonzero(as_tuple=True)
+    kept = batched_nms(corners[predictions], scores[predictions, classes], classes, 0.45)[:limit]
+    expected = corners[predictions[kept]], scores[predictions, classes][kept], classes[kept]
     torch.testing.assert_close(select_detections(corners, scores, conf, 0.45, limit), expected)
 
 

@@ -13,10 +13,10 @@ from pipeline import Detector
 from pipeline.data.augment import LabelledPicture
 from pipeline.data.crops import random_crop
 from pipeline.errors import UserError
-from pipeline.images import load_picture
+from pipeline.imaging.images import load_picture
+from pipeline.imaging.tiling import Tiling
 from pipeline.inference.merging import Found, merge_tiles
 from pipeline.store.model_card import ModelCard
-from pipeline.tiling import Tiling
 from support import micro_settings, result_of
 
 TILE = (96, 64)

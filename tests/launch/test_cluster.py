@@ -61,13 +61,13 @@ def test_hosts_train_over_ssh_outlive_the_rendezvous_host_and_stop_with_the_laun
     with subprocess.Popen([*command, "RECIPE=quick", f"ARGS={settings}"], stdout=subprocess.PIPE, text=True) as make:
         try:
             wait_for(lambda: len(logged_steps(run_dir)) >= 4)
-            (worker,) = inside(names[1], "torch.distributed.run")[0].children()
+            (worker,) = inside(names[1], "pipeline.launch.agent")[0].children()
             assert name in worker.cmdline()
             assert {"WANDB_API_KEY": "hunter2", "NCCL_DEBUG": "WARN"}.items() <= worker.environ().items()
             assert not any(
                 "hunter2" in " ".join(found.info["cmdline"] or []) for found in psutil.process_iter(["cmdline"])
             )
-            inside(names[0], "torch.distributed.run")[0].kill()
+            inside(names[0], "pipeline.launch.agent")[0].kill()
             assert any("Resuming from step" in line for line in make.stdout)
             assert any("images/s" in line for line in make.stdout)
         finally:

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -15,10 +16,22 @@ import psutil
 import pytest
 import torch
 
-from node import NodeCount
 from pipeline.errors import UserError
-from places import Layout, share_machine
-from support import LAUNCH, MAKE, ROOT, is_alive, logged_steps, micro_settings, real_data, result_of, run, wait_for
+from pipeline.launch.hosts import MachineShares, share_machine
+from pipeline.runtime.contract import NodeCount
+from support import (
+    LAUNCH,
+    MAKE,
+    ROOT,
+    YOLOV3,
+    is_alive,
+    logged_steps,
+    micro_settings,
+    real_data,
+    result_of,
+    run,
+    wait_for,
+)
 
 CAPTURED = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
 
@@ -51,11 +64,11 @@ def processes_of(launcher, number):
     return {"launcher": launcher, "node": node, "agent": agent, "worker": agent.children()[0]}
 
 
-def by_hand(*settings_by_node, folders=(".", ".")):
-    """Start node.py as another scheduler would, and give what each node printed. All must refuse."""
+def by_hand(*settings_by_node, folders=(".", "."), program=(*YOLOV3, "node")):
+    """Start the nodes as another scheduler would, and give what each node printed. All must refuse."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        node = [sys.executable, ROOT / "launch/node.py", "--nodes=2", f"--endpoint=127.0.0.1:{probe.getsockname()[1]}"]
+        node = [*program, "--nodes=2", f"--endpoint=127.0.0.1:{probe.getsockname()[1]}"]
     with ExitStack() as stack:
         nodes = [
             stack.enter_context(
@@ -72,18 +85,18 @@ def test_cores_and_gpus_are_shared_without_overlap():
     def evaluator(gpus, threads):
         return {"CUDA_VISIBLE_DEVICES": gpus, "OMP_NUM_THREADS": threads}
 
-    assert share_machine(2, None, [], 7) == Layout([[], []], 3)
-    assert share_machine(2, None, [], 17) == Layout([[], []], 7, evaluator("", "2"))
-    assert share_machine(2, None, list("01234"), 32) == Layout([["0", "1"], ["2", "3"]], 7, evaluator("4", "1"))
-    assert share_machine(2, None, ["GPU-a"], 4) == Layout([["GPU-a"]], 4)
-    assert share_machine(3, 0, ["0"], 2) == Layout([[], [], []], 1)
-    with pytest.raises(UserError, match="needs 4 GPUs, and 3"):
+    assert share_machine(2, None, [], 7) == MachineShares([[], []], 3)
+    assert share_machine(2, None, [], 17) == MachineShares([[], []], 7, evaluator("", "2"))
+    assert share_machine(2, None, list("01234"), 32) == MachineShares([["0", "1"], ["2", "3"]], 7, evaluator("4", "1"))
+    assert share_machine(2, None, ["GPU-a"], 4) == MachineShares([["GPU-a"]], 4)
+    assert share_machine(3, 0, ["0"], 2) == MachineShares([[], [], []], 1)
+    with pytest.raises(UserError, match="need 4 GPUs, and 3"):
         share_machine(2, 2, list("012"), 8)
 
 
 @pytest.mark.parametrize("text", ["0", "two", "3:2", "1:2:3", "-1", ":2"])
 def test_a_bad_count_of_nodes_is_named(text):
-    with pytest.raises(UserError, match="NODES cannot be"):
+    with pytest.raises(UserError, match="nodes cannot be"):
         NodeCount.parse(text)
 
 
@@ -94,6 +107,9 @@ def test_the_demo_learns_on_two_nodes(tmp_path):
     ).stdout
     assert "2 ranks" in printed and "Best: AP" in printed and "Next:" in printed
     assert result_of(run_dir, logged_steps(run_dir)[-1])["AP50"] >= 0.8
+    for rank, text in enumerate(["INFO step 20/", "DEBUG Joined a job of 2 ranks"]):
+        logs = "".join(log.read_text() for log in run_dir.glob("logs/node-*.log"))
+        assert re.search(rf"(?m)^\d{{4}}-\d\d-\d\d [\d:,]+ rank {rank} {text}", logs)
 
 
 def test_recipe_coco_takes_steps_on_two_nodes_and_is_evaluated(tmp_path):
@@ -127,7 +143,7 @@ def test_a_mistake_found_by_the_ranks_gives_one_message(shards):
 )
 def test_a_stop_saves_and_leaves_no_process(target, stop, shards, tmp_path):
     with endless_job(shards, tmp_path / "run", "tracking.mode=offline") as (launcher, family):
-        assert sum("torch.distributed.run" in process.cmdline() for process in family) == 2
+        assert sum("pipeline.launch.agent" in process.cmdline() for process in family) == 2
         sockets = [found for process in family for found in process.net_connections("tcp")]
         assert sockets and all(ipaddress.ip_address(found.laddr.ip).is_loopback for found in sockets)
         os.killpg(processes_of(launcher, 1)[target].pid, stop)
@@ -174,7 +190,11 @@ def test_a_node_leaves_and_joins_again(shards, tmp_path):
 
 
 def test_a_node_with_other_settings_is_named(shards):
-    for message in by_hand(micro_settings(shards, "run"), micro_settings(shards, "run", "run.seed=7")):
+    for message in by_hand(
+        micro_settings(shards, "run"),
+        micro_settings(shards, "run", "run.seed=7"),
+        program=[sys.executable, ROOT / "launch/node.py"],
+    ):
         assert "(rank 1) differs from" in message and "run.seed: " in message
 
 
@@ -186,7 +206,7 @@ def test_a_node_that_cannot_see_the_run_folder_is_named(shards, tmp_path):
 
 def test_a_node_with_other_code_is_named(shards, tmp_path):
     edited = shutil.copytree(ROOT / "pipeline", tmp_path / "edited/pipeline")
-    (edited / "boxes.py").write_text((edited / "boxes.py").read_text() + "\n")
+    (edited / "errors.py").write_text((edited / "errors.py").read_text() + "\n")
     for message in by_hand(*[micro_settings(shards, tmp_path / "run")] * 2, folders=(".", "edited")):
         assert "(rank 1) differs from" in message and "code version" in message
 

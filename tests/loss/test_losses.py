@@ -10,7 +10,7 @@ from torchvision.ops import box_iou, complete_box_iou_loss
 from pipeline.config.load import load_config
 from pipeline.config.schema import LossConfig
 from pipeline.data.records import CROWD
-from pipeline.loss.anchors import DefaultLoss
+from pipeline.loss.anchors import AnchorLoss
 from pipeline.loss.factory import build_loss
 from pipeline.loss.losses import GlobalCounts
 from pipeline.loss.overlap import complete_iou
@@ -37,7 +37,7 @@ def grids(scale_xy=1.0):
 
 def random_logits(images, heads):
     torch.manual_seed(0)
-    return [(torch.randn(images, grid.slots, 5 + CLASSES) / 2).requires_grad_() for grid in heads]
+    return [(torch.randn(images, grid.count, 5 + CLASSES) / 2).requires_grad_() for grid in heads]
 
 
 def terms_of(recipe, logits, targets, heads, *overrides):
@@ -54,8 +54,8 @@ def test_overlaps_agree_with_torchvision(first, second):
 
 
 @given(a_box)
-def test_the_default_gives_any_box_slots_that_can_decode_to_it(box):
-    loss, count = DefaultLoss(LossConfig()), 0
+def test_the_default_gives_any_box_priors_that_can_decode_to_it(box):
+    loss, count = AnchorLoss(LossConfig()), 0
     heads = grids(scale_xy=2.0)
     for grid, wanted in zip(heads, loss.assign(random_logits(1, heads), targets_of([(1, *box)]), heads), strict=True):
         offsets, log_sizes = grid.encode(wanted.boxes)
@@ -66,24 +66,24 @@ def test_the_default_gives_any_box_slots_that_can_decode_to_it(box):
     assert count >= 1
 
 
-def test_the_default_takes_the_nearby_slots_that_predict_a_box_best():
+def test_the_default_takes_the_nearby_priors_that_predict_a_box_best():
     heads, box = grids(2.0), (44.0, 36.0, 76.0, 72.0)
-    logits = [torch.full((1, grid.slots, 5 + CLASSES), -3.0) for grid in heads]
-    # By row, column and anchor: three slots that can reach the centre, and one far away.
+    logits = [torch.full((1, grid.count, 5 + CLASSES), -3.0) for grid in heads]
+    # By row, column and anchor: three priors that can reach the centre, and one far away.
     exact, far = [[(1 * 4 + 1) * 3 + 1, (2 * 4 + 2) * 3 + 2], [(3 * 8 + 3) * 2 + 1]], 0
-    for head, grid, slots in zip(logits, heads, exact, strict=True):
-        offsets, log_sizes = grid.encode(torch.tensor(box).expand(1, grid.slots, 4))
-        head[0, slots, :4] = torch.cat([offsets.logit(), log_sizes], dim=-1)[0, slots]
+    for head, grid, priors in zip(logits, heads, exact, strict=True):
+        offsets, log_sizes = grid.encode(torch.tensor(box).expand(1, grid.count, 4))
+        head[0, priors, :4] = torch.cat([offsets.logit(), log_sizes], dim=-1)[0, priors]
         head[0, far, 4:] = 9
-    chosen = DefaultLoss(LossConfig()).assign(logits, targets_of([(1, *box)]), heads)
+    chosen = AnchorLoss(LossConfig()).assign(logits, targets_of([(1, *box)]), heads)
     assert [wanted.positive[0].nonzero()[:, 0].tolist() for wanted in chosen] == exact
 
 
 def test_a_crowd_is_neither_positive_nor_negative():
     grid = grids(2.0)[0]
-    (wanted,) = DefaultLoss(LossConfig()).assign(random_logits(1, [grid]), targets_of([(CROWD, 0, 0, 64, 96)]), [grid])
+    (wanted,) = AnchorLoss(LossConfig()).assign(random_logits(1, [grid]), targets_of([(CROWD, 0, 0, 64, 96)]), [grid])
     assert not wanted.positive.any()
-    assert torch.equal(wanted.negative[0], grid.slot_cells[:, 0] >= 2)
+    assert torch.equal(wanted.negative[0], grid.prior_cells[:, 0] >= 2)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -129,7 +129,7 @@ def test_classic_matches_the_port_in_terms_and_gradients():
 
 
 def darknet_deltas(logits, labels, grid, ignore_thresh):
-    """Darknet's rule for one image, slot by slot. A delta is minus the gradient."""
+    """Darknet's rule for one image, prior by prior. A delta is minus the gradient."""
 
     def overlap(first, second):
         return box_iou(torch.tensor([first]).float(), torch.tensor([second]).float()).item()
@@ -148,20 +148,20 @@ def darknet_deltas(logits, labels, grid, ignore_thresh):
         x, y, w, h = (x1 + x2) / 2 / stride, (y1 + y2) / 2 / stride, x2 - x1, y2 - y1
         best = max(range(len(ANCHORS)), key=lambda n: overlap((0, 0, w, h), (0, 0, *ANCHORS[n])))
         if best in mask:
-            slot, scale = (int(y), int(x), mask.index(best)), 2 - w / WIDTH * h / HEIGHT
-            deltas[slot][:2] = scale * (torch.tensor([x % 1, y % 1]) - active[slot][:2])
-            deltas[slot][2:4] = scale * ((torch.tensor([w, h]) / torch.tensor(ANCHORS[best])).log() - raw[slot][2:4])
-            deltas[slot][4] = 1 - active[slot][4]
-            if slot not in seen:
-                deltas[slot][5:] = -active[slot][5:]
-            deltas[slot][5 + label] = 1 - active[slot][5 + label]
-            seen.add(slot)
+            prior, scale = (int(y), int(x), mask.index(best)), 2 - w / WIDTH * h / HEIGHT
+            deltas[prior][:2] = scale * (torch.tensor([x % 1, y % 1]) - active[prior][:2])
+            deltas[prior][2:4] = scale * ((torch.tensor([w, h]) / torch.tensor(ANCHORS[best])).log() - raw[prior][2:4])
+            deltas[prior][4] = 1 - active[prior][4]
+            if prior not in seen:
+                deltas[prior][5:] = -active[prior][5:]
+            deltas[prior][5 + label] = 1 - active[prior][5 + label]
+            seen.add(prior)
     return deltas.flatten(0, 2), ignored
 
 
 def test_paper_has_the_gradients_of_darknets_rule():
-    on_one_slot = [(0, 30, 26, 62, 68), (2, 34, 30, 62, 70)]
-    labels = [[*on_one_slot, (1, 70, 10, 91, 25), (1, 3, 70, 12, 81)], [], [(2, 20, 20, 100, 76)]]
+    on_one_prior = [(0, 30, 26, 62, 68), (2, 34, 30, 62, 70)]
+    labels = [[*on_one_prior, (1, 70, 10, 91, 25), (1, 3, 70, 12, 81)], [], [(2, 20, 20, 100, 76)]]
     logits, ignored = random_logits(3, grids()), 0
     terms_of("paper", logits, targets_of(*labels), grids(), "loss.ignore_iou=0.4")["loss"].backward()
     for head, grid in zip(logits, grids(), strict=True):

@@ -4,8 +4,8 @@ import torch
 from pipeline.config.schema import ModelConfig
 from pipeline.errors import UserError
 from pipeline.model.network import Network
-from pipeline.stages.model_design import named_architecture
-from support import YOLOV3, lively_network, micro_settings, needs_downloads, run, stepper_and_stream, without_hub
+from pipeline.planning.model_design import named_architecture
+from support import YOLOV3, lively_network, micro_settings, needs_downloads, new_trainer, run, without_hub
 
 FAMILIES = [
     "resnet18",
@@ -80,7 +80,7 @@ def test_pretrained_weights_are_loaded_and_never_needed_again(shards, cli, tmp_p
     import timm
 
     settings = micro_settings(shards, "run", "model.name=timm/resnet18.a1_in1k", "train.steps=1")
-    backbone = stepper_and_stream(settings)[0].state.network.backbone
+    backbone = new_trainer(settings).state.network.backbone
     assert torch.equal(backbone.model.conv1.weight, timm.create_model("resnet18.a1_in1k", pretrained=True).conv1.weight)
     cli("train", "quick", *settings)
     assert "Best: AP" in run([*YOLOV3, "eval", "run"], env=without_hub(tmp_path)).stdout

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file
 
 from pipeline.config.load import load_config
-from pipeline.stages.choices import CPU_MODEL, GPU_MODEL, Machine, applied, choose
-from pipeline.stages.plan import plan_run
+from pipeline.planning.choices import CPU_MODEL, GPU_MODEL, Machine, applied, choose
+from pipeline.planning.plan import plan_run
 from pipeline.store.run_folder import RunFolder
 from pipeline.tracking.metrics_log import read_rows
 from support import (
-    LAUNCH,
+    MAKE,
     MICRO_CFG,
     YOLOV3,
     assert_same_weights,
@@ -142,7 +142,7 @@ def test_ranks_agree_on_the_length_of_a_run_by_the_clock(shards, tmp_path):
 
 
 def test_with_no_network_the_default_stops_and_names_the_recipe_that_needs_none(shards, tmp_path):
-    done = run([*LAUNCH[:2], f"--data={shards}"], status=1, env=without_hub(tmp_path))
+    done = run([*YOLOV3, "run", "finetune", f"data.source={shards}"], status=1, env=without_hub(tmp_path))
     assert "RECIPE=quick" in done.stderr and "Traceback" not in done.stderr and not (tmp_path / "runs").exists()
 
 
@@ -151,7 +151,9 @@ def test_the_default_fine_tunes_a_pretrained_backbone_on_two_nodes(shards, tmp_p
     import timm
 
     settings = ["model.size=128", "train.steps=80", "train.freeze_until=0.8", "tracking.mode=disabled"]
-    printed = run([*LAUNCH[:2], "--nodes=2", "--gpus=0", f"--data={shards}", "--run=run", *settings]).stdout
+    printed = run(
+        [*MAKE, "train", "NODES=2", "GPUS=0", f"DATA={shards}", f"RUN={tmp_path}/run", f"ARGS={' '.join(settings)}"]
+    ).stdout
     assert f"Chose model.name={CPU_MODEL}" in printed and result_of(tmp_path / "run", 80)["AP50"] > 0.9
     trained, published = (
         load_file("run/models/last.safetensors"),

@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from pipeline.data import download
-from pipeline.files import file_sha256
+from pipeline.filesystem.files import file_sha256
 from servers import FaultyProxy, FileServer, serving
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pipeline.locks import is_locked
+from pipeline.filesystem.locks import is_locked
 from pipeline.store.model_card import read_header
 from support import ROOT, YOLOV3, logged_steps, micro_settings, result_of, run, torchrun, wait_for
 
@@ -59,6 +59,20 @@ def test_results_carry_the_datasets_own_ids_and_score_the_same_again(
     assert scored.items() <= metrics(tmp_path / "odd").items()
 
 
+def test_a_raw_dataset_scores_as_its_shards_do(model, run_dir, scenes, shards, cli, tmp_path):
+    for name, data in {
+        "split": shards / "val",
+        "all": shards,
+        "raw": scenes,
+        "file": scenes / "annotations/instances_val.json",
+    }.items():
+        assert "on 21 images" in cli("eval", model, "--data", data, "--out", name)
+        assert metrics(tmp_path / name) == metrics(tmp_path / "split")
+    assert not list(tmp_path.glob("shards/*/train"))
+    cli("eval", run_dir, "--data", scenes)
+    assert result_of(run_dir, 400) == metrics(tmp_path / "split")
+
+
 def test_a_dataset_with_other_classes_is_refused(model, edit_labels, cli, refused, tmp_path):
     cli("shard", edit_labels(lambda labels: labels["categories"].append({"id": 9, "name": "star"}), "val"), "other")
     assert "neither by name nor by order" in refused("eval", model, "--data", "other/val", "--out", "out")
@@ -68,8 +82,8 @@ def test_a_dataset_with_other_classes_is_refused(model, edit_labels, cli, refuse
 def test_mistakes_are_named(model, shards, refused):
     assert "no such run folder" in refused("eval", "nowhere")
     assert "not a run" in refused("eval", ".")
-    assert "--data SHARDS" in refused("eval", model)
-    assert "Name one split" in refused("eval", model, "--data", shards, "--out", "out")
+    assert "--data DATASET" in refused("eval", model)
+    assert "holds no labels" in refused("eval", model, "--data", ".")
     assert "from 0 to 1" in refused("eval", model, "--data", shards / "val", "--out", "out", "--conf", "25")
     assert "not a device" in refused("eval", model, "--data", shards / "val", "--out", "out", "--device", "gpu")
 

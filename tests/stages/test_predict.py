@@ -3,7 +3,10 @@ import shutil
 
 import cv2
 import numpy as np
+import pytest
 from PIL import Image
+
+from pipeline import Detector, UserError
 
 
 def rows(folder):
@@ -45,3 +48,20 @@ def test_a_video_gives_a_video_and_numbered_frames(model, scenes, cli, tmp_path)
     drawn = cv2.VideoCapture("out/clip.mp4")
     assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (21, 12)
     assert {row["frame"] for row in rows(tmp_path / "out")} == set(range(21))
+
+    detector = Detector.load(model, conf=0.05)
+    streamed = [(found.frame, name) for found in detector.stream("clip.avi") for name in found.names]
+    assert streamed == [(row["frame"], row["name"]) for row in rows(tmp_path / "out")]
+
+
+def test_a_detector_streams_a_folder_as_the_command_does(model, scenes, cli, tmp_path):
+    cli("predict", model, scenes / "val", "--out", "out")
+    detector = Detector.load(model)
+    streamed = [(str(found.file), name) for found in detector.stream(scenes / "val") for name in found.names]
+    assert streamed == [(row["file"], row["name"]) for row in rows(tmp_path / "out")] != []
+    for source, message in (
+        (scenes / "annotations", "no image or video"),
+        ("nowhere.mp4", "cannot be read as a video"),
+    ):
+        with pytest.raises(UserError, match=message):
+            next(detector.stream(source))

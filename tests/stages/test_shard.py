@@ -10,7 +10,7 @@ from PIL import Image
 from pipeline.data.records import CROWD, training_boxes
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.storage import Folder
-from pipeline.images import load_picture
+from pipeline.imaging.images import load_picture
 from support import run
 
 
@@ -125,8 +125,8 @@ def test_a_folder_with_other_files_is_refused(scenes, refused, tmp_path):
 
 def test_a_killed_run_leaves_nothing_that_looks_whole_and_the_next_clears_up(dataset, cli, tmp_path):
     kill_at_the_last_moment = (
-        "import os, sys; from pipeline.stages import shard; from pipeline.cli import main; "
-        "shard.write_samples = lambda *_: os._exit(9); main(sys.argv[1:])"
+        "import os, sys; from pipeline.data import sharding; from pipeline.cli import main; "
+        "sharding.write_samples = lambda *_: os._exit(9); main(sys.argv[1:])"
     )
     run([sys.executable, "-c", kill_at_the_last_moment, "shard", dataset, "out"], status=9)
     assert not list((tmp_path / "out").glob("[!.]*"))

@@ -12,7 +12,7 @@ from pipeline import Detector
 from pipeline.store.model_card import read_header
 from pipeline.store.model_file import load_model
 from pipeline.tracking.metrics_log import read_rows
-from support import YOLOV3, assert_same_weights, logged_steps, micro_settings, needs_cuda, run, stepper_and_stream
+from support import YOLOV3, assert_same_weights, logged_steps, micro_settings, needs_cuda, new_trainer, run
 
 
 def test_a_run_folder_holds_what_the_docs_say(trained_run):
@@ -83,7 +83,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(setting, shards, cli, 
     assert logged_steps(tmp_path / "damaged") == list(range(1, 13))
 
 
-def test_divergence_stops_the_run_and_publishes_nothing(shards, refused, tmp_path):
+def test_divergence_stops_the_run_and_saves_no_model(shards, refused, tmp_path):
     settings = ["optimizer.name=sgd", "optimizer.lr=1e30", "train.steps=40"]
     assert "diverged" in refused("train", "quick", *micro_settings(shards, "run", *settings))
     assert not (tmp_path / "run/models").exists()
@@ -164,7 +164,7 @@ def test_a_truncated_shard_is_named_before_training(shards, refused, tmp_path):
 def test_anchors_are_fitted_unless_given(shards):
     def anchors(*settings):
         return (
-            stepper_and_stream(micro_settings(shards, "run", "model.name=yolov3-tiny", *settings))[0]
+            new_trainer(micro_settings(shards, "run", "model.name=yolov3-tiny", *settings))
             .state.network.architecture.head.levels[-1][1]
             .anchors
         )
@@ -199,13 +199,14 @@ def test_fine_tuning_keeps_the_head_for_the_same_classes_in_any_order(model, dat
     assert sum(a.names[:1] == b.names[:1] != [] for a, b in zip(before(images), after(images), strict=True)) >= 16
 
 
-def test_a_backbone_file_fills_the_backbone_alone(model, shards, cli, capsys, refused, tmp_path):
+def test_a_backbone_file_fills_the_backbone_alone(model, shards, cli, refused, tmp_path):
     cli("export", model, ".", "--format", "darknet")
     trained = load_model(model)[1]
     values = sum(tensor.numel() for tensor in trained.backbone.state_dict().values() if tensor.ndim)
     (tmp_path / "micro.conv.5").write_bytes((tmp_path / "last.weights").read_bytes()[: 20 + 4 * values])
-    network = stepper_and_stream(micro_settings(shards, "run", "model.weights=micro.conv.5"))[0].state.network
-    assert "the first 5 of 15 layers" in capsys.readouterr().out
+    trainer = new_trainer(micro_settings(shards, "run", "model.weights=micro.conv.5"))
+    network = trainer.state.network
+    assert "the first 5 of 15 layers" in trainer.weights_origin
     same = [
         torch.equal(network.get_submodule(name).conv.weight, trained.get_submodule(name).conv.weight)
         for name in ("backbone.blocks.0", "backbone.blocks.4", "head.outputs.0", "neck.blocks.4")

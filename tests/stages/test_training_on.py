@@ -5,10 +5,10 @@ import torch
 
 from pipeline.cli import main
 from pipeline.config.load import load_config
-from pipeline.stages.choices import Machine
-from pipeline.stages.plan import plan_run
+from pipeline.planning.choices import Machine
+from pipeline.planning.plan import plan_run
 from pipeline.store.model_file import load_model
-from support import CPU, micro_settings, stepper_and_stream
+from support import CPU, micro_settings, new_trainer
 
 
 @pytest.fixture(scope="module", params=["anchors", "anchor-free"])
@@ -59,10 +59,11 @@ def test_the_size_is_kept_and_the_start_is_gentle_unless_the_user_says_otherwise
     assert planned("model.size=320", "model.resize=letterbox", "optimizer.lr=0.006") == ((320, 320), "letterbox", 1)
 
 
-def test_an_added_class_leaves_the_others_predictions_as_they_were(parent, dataset, edit_labels, cli, capsys, tmp_path):
+def test_an_added_class_leaves_the_others_predictions_as_they_were(parent, dataset, edit_labels, cli, tmp_path):
     shards = with_classes({0: "star", 1: "triangle", 2: "circle", 3: "square"}, dataset, edit_labels, cli, tmp_path)
-    network = stepper_and_stream(child(shards, parent))[0].state.network
-    assert "with its head for 3 of the 4 classes" in capsys.readouterr().out
+    trainer = new_trainer(child(shards, parent))
+    network = trainer.state.network
+    assert "with its head for 3 of the 4 classes" in trainer.weights_origin
     (corners, scores), (parents_corners, parents_scores) = predictions(network), predictions(load_model(parent)[1])
     torch.testing.assert_close(
         (corners, scores[..., [2, 3, 1]]), (parents_corners, parents_scores), atol=1e-3, rtol=1e-4
@@ -70,12 +71,12 @@ def test_an_added_class_leaves_the_others_predictions_as_they_were(parent, datas
     assert scores[..., 0].mean() < 0.05
 
 
-def test_other_classes_get_a_new_head_at_the_full_rate(parent, dataset, edit_labels, cli, capsys, tmp_path):
+def test_other_classes_get_a_new_head_at_the_full_rate(parent, dataset, edit_labels, cli, tmp_path):
     shards = with_classes(dict(enumerate("abcd", 1)), dataset, edit_labels, cli, tmp_path)
-    stepper = stepper_and_stream(child(shards, parent))[0]
-    assert "a new head for 4 classes" in capsys.readouterr().out and stepper.config.schedule.peak == 1
-    torch.testing.assert_close(stepper.state.network.neck.state_dict(), load_model(parent)[1].neck.state_dict())
-    assert predictions(stepper.state.network)[1].shape[2] == 4
+    trainer = new_trainer(child(shards, parent))
+    assert "a new head for 4 classes" in trainer.weights_origin and trainer.config.schedule.peak == 1
+    torch.testing.assert_close(trainer.state.network.neck.state_dict(), load_model(parent)[1].neck.state_dict())
+    assert predictions(trainer.state.network)[1].shape[2] == 4
 
 
 def test_status_and_a_dry_run_show_the_real_network_and_the_parent(parent, shards, cli, refused):

@@ -1,6 +1,8 @@
 """What the code of release 0.1.0 wrote, opened by today's."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from pipeline.cli import _parser
 from pipeline.store.model_file import load_model
 from support import MICRO_CFG, ROOT, YOLOV3, result_of, run
 
@@ -57,7 +60,23 @@ def test_a_released_run_is_found_scored_alike_and_finished_to_the_same_weights(
 
     shutil.rmtree(folder / f"checkpoints/step-{steps}")
     shutil.rmtree(folder / "models")
-    assert f"Resuming from step {steps // 2}" in cli("train", "quick", *settings)
-    finished, expected = (load_model(path)[1].state_dict() for path in (folder / "models/last.safetensors", old_model))
-    torch.testing.assert_close(finished, expected, rtol=0, atol=0)
+    half_trained = shutil.copytree(folder, tmp_path / "half-trained", symlinks=True)
+    for command in (["quick", *settings], [folder / "config.yaml"]):
+        shutil.rmtree(folder)
+        shutil.copytree(half_trained, folder, symlinks=True)
+        assert f"Resuming from step {steps // 2}" in cli("train", *command)
+        finished, expected = (
+            load_model(path)[1].state_dict() for path in (folder / "models/last.safetensors", old_model)
+        )
+        torch.testing.assert_close(finished, expected, rtol=0, atol=0)
     assert "already" in cli("train", folder / "config.yaml")
+
+
+def test_every_command_in_the_released_docs_is_still_understood(released):
+    found = run(
+        ["git", "-C", ROOT, "grep", "-hE", r"^(\.venv/bin/)?yolov3 ", RELEASE, "--", "README.md", "docs"]
+    ).stdout
+    commands = [shlex.split(re.sub(r"\[(--.*?)\]", r"\1", line), comments=True)[1:] for line in found.splitlines()]
+    assert len(commands) > 15
+    for command in commands:
+        assert _parser().parse_args(command).command

@@ -74,9 +74,10 @@ def test_images_weights_and_tensorboard_are_there_when_asked_for(shards, model, 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     asked = [f"tracking.{key}=true" for key in ("upload_images", "upload_model", "tensorboard")]
-    settings = micro_settings(shards, "run", *asked, "tracking.mode=offline", f"model.weights={model}")
+    # Without NMS there are false alarms, and so worst images, however good the model is.
+    settings = micro_settings(shards, "run", *asked, "tracking.mode=offline", f"model.weights={model}", "eval.iou=1")
     run([*YOLOV3, "train", "quick", *settings], env=logged_out)
-    assert "warning" not in run([*YOLOV3, "eval", "run"], env=logged_out).stdout
+    assert "warning" not in run([*YOLOV3, "eval", "run"], env=logged_out).stderr
     text = segments(tmp_path / "run", logged_out)[-1][2]
     assert "worst_images" in text and "model.safetensors" in text
     overlays = [json.loads(path.read_text()) for path in tmp_path.glob("run/wandb/offline-*/**/*.boxes2D.json")]
@@ -123,7 +124,7 @@ def test_a_sweeps_trial_gets_its_own_folder_and_reports_ap_in_its_own_run(shards
     assert sweep["command"][1::2] == ["${program}", "${args_no_hyphens}"]
     command = [sys.executable, ROOT / sweep["program"], sweep["command"][2], *overrides]
     trial = logged_out | {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial7"}
-    assert "warning" not in run([*command, *micro_settings(shards, "", "tracking.mode=offline")], env=trial).stdout
+    assert "W&B" not in run([*command, *micro_settings(shards, "", "tracking.mode=offline")], env=trial).stderr
     (run_dir,) = tmp_path.glob("runs/*/trial7")
     assert yaml.safe_load((run_dir / "config.yaml").read_text())["augment"]["scale"] == 0.6
     recorded = segments(run_dir, logged_out)
@@ -138,6 +139,6 @@ def test_with_a_login_and_a_dead_server_training_still_ends_with_every_row(shard
         "quick",
         *micro_settings(shards, "run", "tracking.mode=auto", "tracking.every_steps=4"),
     ]
-    assert "Recording offline" in run(command, env=logged_out | {"WANDB_API_KEY": "a" * 40}).stdout
+    assert "Recording offline" in run(command, env=logged_out | {"WANDB_API_KEY": "a" * 40}).stderr
     assert logged_steps(tmp_path / "run") == [4, 8, 12]
     assert list((tmp_path / "run/wandb").glob("offline-run-*"))

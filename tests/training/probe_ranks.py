@@ -7,19 +7,19 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from pipeline.data.order import share
-from pipeline.data.stream import open_batches
+from pipeline.data.loader import create_loader
 from pipeline.runtime.distributed import join_world
-from support import stepper_and_stream
+from pipeline.training.setup import own_lanes
+from support import new_trainer
 
 out, *overrides = sys.argv[1:]
 with join_world("cpu") as world:
     saved = {}
     for recipe, micro_batch in (("quick", "null"), ("classic", 2), ("paper", 3)):
-        stepper, stream = stepper_and_stream([*overrides, f"train.micro_batch_size={micro_batch}"], recipe, world)
-        slots = share(range(stream.config.train.batch_size), world.rank, world.size)
+        trainer = new_trainer([*overrides, f"train.micro_batch_size={micro_batch}"], recipe, world)
+        lanes = own_lanes(trainer.config.train, world)
         for workers in (0, 2) if recipe == "quick" else (0,):
-            with open_batches(stream, slots, 0, workers, world.device) as opened:
+            with create_loader(trainer.plan.dataset, lanes, 0, workers, world.device) as opened:
                 batches = list(itertools.islice(opened, 25))
             saved[recipe, workers] = [
                 [
@@ -28,7 +28,7 @@ with join_world("cpu") as world:
                 ]
                 for images, targets in batches
             ]
-        network = stepper.state.network.eval()  # BatchNorm and dropout aside
-        stepper.accumulate_gradients(batches[0])
+        network = trainer.state.network.eval()  # BatchNorm and dropout aside
+        trainer.accumulate_gradients(batches[0], 0)
         saved[recipe] = [parameter.grad.clone() for parameter in network.parameters()]
     torch.save(saved, Path(out, f"{world.rank}.pt"))

@@ -52,7 +52,7 @@ def test_a_resumed_job_ends_with_the_weights_of_an_unbroken_one(ranks, shards, t
     assert logged_steps(tmp_path / "resumed") == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_head_start_resumes_exactly_from_before_and_after_its_end(model, shards, tmp_path):
+def test_a_frozen_start_resumes_exactly_from_before_and_after_its_end(model, shards, tmp_path):
     def train(name):
         settings = [f"model.weights={model}", "train.freeze_until=0.5", "train.steps=6", "train.micro_batch_size=2"]
         saving = ["checkpoint.every_steps=2", "checkpoint.keep=3", "eval.every_steps=1"]

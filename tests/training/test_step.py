@@ -7,15 +7,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pipeline.config.load import load_config
+from pipeline.data.loader import create_loader
 from pipeline.data.records import CROWD
-from pipeline.data.stream import open_batches
 from pipeline.runtime.distributed import World
 from pipeline.runtime.hardware import choose_dtype
 from pipeline.training.muon import Muon
 from pipeline.training.optim import Schedule
-from pipeline.training.step import compiled
 from pipeline.training.throughput import Meter
-from support import CPU, micro_settings, needs_cuda, stepper_and_stream, targets_of
+from support import CPU, micro_settings, needs_cuda, new_trainer, targets_of
 
 LOSSES = [("coco", "anchors"), ("classic", "anchors"), ("paper", "anchors"), ("finetune", "anchor-free")]
 
@@ -24,13 +23,13 @@ def on_a_fixed_batch(shards, *settings, recipe="quick", device=CPU):
     overrides = micro_settings(
         shards, "run", "train.steps=30", "train.batch_size=8", "schedule.warmup_steps=3", *settings
     )
-    stepper, stream = stepper_and_stream(overrides, recipe, World(device))
-    with open_batches(stream, range(8), 0, 0, device) as batches:
-        return stepper, next(batches)
+    trainer = new_trainer(overrides, recipe, World(device))
+    with create_loader(trainer.plan.dataset, range(8), 0, 0, device) as batches:
+        return trainer, next(batches)
 
 
-def assert_learns(stepper, batch):
-    losses = [stepper(batch, step)["loss"].item() for step in range(30)]
+def assert_learns(trainer, batch):
+    losses = [trainer.train_step(batch, step)["loss"].item() for step in range(30)]
     assert losses[-1] < 0.9 * losses[0]
 
 
@@ -90,34 +89,34 @@ def test_muon_steps_by_about_as_much_in_every_direction():
 
 
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(shards, model):
-    stepper, batch = on_a_fixed_batch(shards, f"model.weights={model}", "train.freeze_backbone=true")
-    before = copy.deepcopy(stepper.state.network)
-    stepper(batch, 5)
+    trainer, batch = on_a_fixed_batch(shards, f"model.weights={model}", "train.freeze_backbone=true")
+    before = copy.deepcopy(trainer.state.network)
+    trainer.train_step(batch, 5)
     torch.testing.assert_close(
-        stepper.state.network.backbone.state_dict(), before.backbone.state_dict(), rtol=0, atol=0
+        trainer.state.network.backbone.state_dict(), before.backbone.state_dict(), rtol=0, atol=0
     )
-    assert not torch.equal(stepper.state.network.neck.blocks[-1].conv.weight, before.neck.blocks[-1].conv.weight)
+    assert not torch.equal(trainer.state.network.neck.blocks[-1].conv.weight, before.neck.blocks[-1].conv.weight)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop", "muon"])
 def test_a_non_finite_step_changes_nothing(optimizer, shards):
-    stepper, batch = on_a_fixed_batch(shards, f"optimizer.name={optimizer}", "optimizer.clip_norm=0")
+    trainer, batch = on_a_fixed_batch(shards, f"optimizer.name={optimizer}", "optimizer.clip_norm=0")
 
     def learned():
-        tensors = stepper.state.tensors().items()
+        tensors = trainer.state.tensors().items()
         return {
             name: value.clone()
             for name, value in tensors
             if name.startswith(("network", "optimizer")) and value.is_floating_point()
         }
 
-    stepper(batch, 0)
+    trainer.train_step(batch, 0)
     before = learned()
-    stepper(batch._replace(images=batch.images * torch.nan), 1)
+    trainer.train_step(batch._replace(images=batch.images * torch.nan), 1)
     torch.testing.assert_close(learned(), before, rtol=0, atol=0)
-    assert stepper.state.skipped_in_a_row == 1
-    stepper(batch, 2)
-    assert stepper.state.skipped_in_a_row == 0
+    assert trainer.state.skipped_in_a_row == 1
+    trainer.train_step(batch, 2)
+    assert trainer.state.skipped_in_a_row == 0
 
 
 @pytest.mark.parametrize(("generation", "dtype"), [(6, torch.float32), (7, torch.float16), (9, torch.bfloat16)])
@@ -132,14 +131,14 @@ def test_the_step_compiles_with_no_break_and_no_recompile_as_box_counts_vary(rec
         graphs.append(graph)
         return graph.forward
 
-    stepper, batch = on_a_fixed_batch(shards, "augment.multi_scale=[]", f"model.head={head}", recipe=recipe)
+    trainer, batch = on_a_fixed_batch(shards, "augment.multi_scale=[]", f"model.head={head}", recipe=recipe)
     eager, graphs = on_a_fixed_batch(shards, "augment.multi_scale=[]", f"model.head={head}", recipe=recipe)[0], []
     torch.compiler.reset()
-    stepper = compiled(stepper, counting)
+    trainer.compile(counting)
     for step, count in enumerate((5, 0, 1, 40, 300)):
         boxes = [(n % 3, n % 40, n % 31, n % 40 + 9 + n % 7, n % 31 + 12) for n in range(count)]
         varied = batch._replace(targets=targets_of(*[boxes + [(CROWD, 0, 0, 20, 20)] * step] * 8))
-        torch.testing.assert_close(stepper(varied, step), eager(varied, step))
+        torch.testing.assert_close(trainer.train_step(varied, step), eager.train_step(varied, step))
     assert len(graphs) == 2  # the network and the loss
 
 
@@ -158,11 +157,11 @@ def test_a_step_never_reads_a_value_back(recipe, head, shards):
             seen.add("masked_select" if masked else name)
             return operation(*arguments, **options or {})
 
-    stepper, batch = on_a_fixed_batch(shards, "augment.multi_scale=[]", f"model.head={head}", recipe=recipe)
-    meter = Meter(stepper.world, 8, 30)
-    stepper(batch, 0)
+    trainer, batch = on_a_fixed_batch(shards, "augment.multi_scale=[]", f"model.head={head}", recipe=recipe)
+    meter = Meter(trainer.world, 8, 30)
+    trainer.train_step(batch, 0)
     with Recording():
-        meter.add(stepper(batch, 1))
+        meter.add(trainer.train_step(batch, 1))
     assert "convolution_backward" in seen and not seen & waits
 
 
@@ -188,10 +187,10 @@ def test_a_compiled_step_learns_on_a_gpu(shards):
 )
 def test_a_gpu_learns_without_making_the_host_wait(recipe, precision, shards):
     settings = ["model.name=yolov3-tiny", "augment.multi_scale=[]", f"train.precision={precision}"]
-    stepper, batch = on_a_fixed_batch(shards, *settings, recipe=recipe, device=torch.device("cuda", 0))
-    assert_learns(stepper, batch)
+    trainer, batch = on_a_fixed_batch(shards, *settings, recipe=recipe, device=torch.device("cuda", 0))
+    assert_learns(trainer, batch)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        stepper(batch, 29)
+        trainer.train_step(batch, 29)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -11,7 +11,7 @@ from pipeline.data.records import Annotation, ImageId, ImageLabels, LabelSet, Sp
 from pipeline.data.sources import layout
 from pipeline.data.sources.layout import SPLIT_WORDS, AnyCase
 from pipeline.errors import UserError
-from pipeline.files import read_json
+from pipeline.filesystem.files import read_json
 
 # The official archive has these beside its boxes.
 _OTHER_TASKS = ("captions", "person_keypoints", "image_info", "stuff", "panoptic")

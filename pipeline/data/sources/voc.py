@@ -14,8 +14,8 @@ from pipeline.data.records import Annotation, ImageLabels, LabelSet, Split
 from pipeline.data.sources import layout
 from pipeline.data.sources.layout import MAX_LABEL_BYTES, MAX_LIST_BYTES, SPLIT_WORDS, AnyCase
 from pipeline.errors import UserError
-from pipeline.files import read_bytes, read_lines
-from pipeline.images import SUFFIXES
+from pipeline.filesystem.files import read_bytes, read_lines
+from pipeline.imaging.images import SUFFIXES
 
 _LABEL_FOLDERS = ("annotations", "annotation", "annots", "xml", "xmls", "labels")
 _IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img", "pngimages")

@@ -12,8 +12,8 @@ from pipeline.data.records import Annotation, ImageLabels, LabelSet, Split
 from pipeline.data.sources import layout
 from pipeline.data.sources.layout import MAX_LABEL_BYTES, MAX_LIST_BYTES, SPLIT_WORDS, AnyCase
 from pipeline.errors import UserError
-from pipeline.files import read_lines, read_text
-from pipeline.images import SUFFIXES
+from pipeline.filesystem.files import read_lines, read_text
+from pipeline.imaging.images import SUFFIXES
 
 DESCRIPTION_SUFFIXES = (".yaml", ".yml", ".data")
 _LARGEST_RELATIVE = 1.5  # A box may hang over the edge, but a larger value is in pixels.

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import cast, get_args
 
 from pipeline.errors import UserError
-from pipeline.files import read_text
-from pipeline.images import Resize, Size
+from pipeline.filesystem.files import read_text
+from pipeline.imaging.images import Resize, Size
 from pipeline.model import specs
 from pipeline.model.shapes import LayerError, check_sides, image_shape, layer_strides, missing_source, output_shapes
 

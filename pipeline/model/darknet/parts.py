@@ -77,8 +77,8 @@ def join_with_origins(architecture: Architecture) -> tuple[Layers, Origins]:
     backbone, neck, head = architecture.backbone, architecture.neck, architecture.head
     if not (isinstance(backbone, Graph) and isinstance(neck, Graph) and isinstance(head, AnchorHead)):
         raise UserError(
-            "A timm backbone or an anchor-free head has no Darknet form. Export this model with --format onnx, "
-            "or train with RECIPE=quick."
+            "A timm or custom backbone, or an anchor-free head, has no Darknet form. Export this model with "
+            "--format onnx, or train with RECIPE=quick."
         )
     layers, origins = (
         list(backbone.layers),

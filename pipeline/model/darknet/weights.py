@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.errors import UserError
-from pipeline.images import Size
+from pipeline.imaging.images import Size
 from pipeline.model.darknet.parts import by_part, join_with_origins, split_layers
 from pipeline.model.network import Network
 from pipeline.model.shapes import image_shape, kernel_weights, output_shapes

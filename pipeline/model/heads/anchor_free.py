@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from pipeline.images import Size
+from pipeline.imaging.images import Size
 from pipeline.model import specs
 from pipeline.model.blocks import relu_conv
 from pipeline.model.heads.base import OBJECT_PRIOR, OUTPUT_GAIN, Head, cells_first

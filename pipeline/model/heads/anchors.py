@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.images import Size
+from pipeline.imaging.images import Size
 from pipeline.model import specs
 from pipeline.model.blocks import ConvBlock
 from pipeline.model.heads.base import OBJECT_PRIOR, OUTPUT_GAIN, Head, cells_first
@@ -20,7 +20,7 @@ _MAX_LOG_SIZE = 10.0  # Far past any real box, and keeps areas finite.
 
 @dataclass(frozen=True)
 class Grid:
-    """A slot is one anchor at one cell. Slots run through rows, then columns, then anchors. Pairs are x, y."""
+    """A prior is one anchor at one cell. Priors run through rows, then columns, then anchors. Pairs are x, y."""
 
     spec: Yolo
     columns: int
@@ -29,8 +29,8 @@ class Grid:
     stride: Tensor  # (2,) input pixels per cell
     all_anchors: Tensor  # (the network's anchors, 2) in input pixels
     mask: Tensor  # (this head's anchors,) as indices into `all_anchors`
-    slot_cells: Tensor  # (slots, 2)
-    slot_anchors: Tensor  # (slots, 2)
+    prior_cells: Tensor  # (priors, 2)
+    prior_anchors: Tensor  # (priors, 2)
 
     @classmethod
     def build(cls, spec: Yolo, columns: int, rows: int, input_size: Size, device: torch.device) -> "Grid":
@@ -45,23 +45,23 @@ class Grid:
             stride=torch.tensor(input_size, device=device) / shape,
             all_anchors=anchors,
             mask=mask,
-            slot_cells=cells.flip(1).repeat_interleave(len(spec.mask), dim=0).float(),
-            slot_anchors=anchors[mask].repeat(rows * columns, 1),
+            prior_cells=cells.flip(1).repeat_interleave(len(spec.mask), dim=0).float(),
+            prior_anchors=anchors[mask].repeat(rows * columns, 1),
         )
 
     @property
-    def slots(self) -> int:
+    def count(self) -> int:
         return self.rows * self.columns * len(self.spec.mask)
 
     @property
     def reach(self) -> float:
-        """How far outside its cell a slot can put a centre, in cells."""
+        """How far outside its cell a prior can put a centre, in cells."""
         return (self.spec.scale_xy - 1) / 2
 
     def decode(self, logits: Tensor) -> Tensor:
-        """From a head's output (images, slots, 5 + classes) to corners in input pixels (images, slots, 4)."""
-        centres = (logits[..., :2].sigmoid() * self.spec.scale_xy - self.reach + self.slot_cells) * self.stride
-        half_sizes = logits[..., 2:4].clamp(max=_MAX_LOG_SIZE).exp() * self.slot_anchors / 2
+        """From a head's output (images, priors, 5 + classes) to corners in input pixels (images, priors, 4)."""
+        centres = (logits[..., :2].sigmoid() * self.spec.scale_xy - self.reach + self.prior_cells) * self.stride
+        half_sizes = logits[..., 2:4].clamp(max=_MAX_LOG_SIZE).exp() * self.prior_anchors / 2
         return torch.cat([centres - half_sizes, centres + half_sizes], dim=-1)
 
     def scores(self, logits: Tensor) -> Tensor:
@@ -70,8 +70,8 @@ class Grid:
     def encode(self, corners: Tensor) -> tuple[Tensor, Tensor]:
         """What `decode` needs to give these boxes: the sigmoids of x and y, and the logits of width and height."""
         centres, sizes = centres_and_sizes(corners)
-        offsets = (centres / self.stride - self.slot_cells + self.reach) / self.spec.scale_xy
-        return offsets, (sizes / self.slot_anchors).log()
+        offsets = (centres / self.stride - self.prior_cells + self.reach) / self.spec.scale_xy
+        return offsets, (sizes / self.prior_anchors).log()
 
 
 class AnchorHead(Head):
@@ -83,7 +83,7 @@ class AnchorHead(Head):
         )
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        """For each level, (images, slots, 5 + classes)."""
+        """For each level, (images, priors, 5 + classes)."""
         fields = BOX_FIELDS + self.spec.classes
         return [cells_first(output(map_), fields).float() for output, map_ in zip(self.outputs, maps, strict=True)]
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from pipeline.images import Size
+from pipeline.imaging.images import Size
 from pipeline.model.shapes import Shape
 
 OBJECT_PRIOR = 0.01

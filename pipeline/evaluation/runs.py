@@ -1,0 +1,113 @@
+"""Scoring every model of a run that has no standing result. Any number of evaluators may share a run."""
+
+import logging
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pipeline.config.checks import eval_settings
+from pipeline.data.shard_reader import open_validation
+from pipeline.errors import UserError
+from pipeline.evaluation.evaluator import Evaluator
+from pipeline.evaluation.summary import bring_up_to_date
+from pipeline.filesystem.locks import is_locked, locked
+from pipeline.store import results
+from pipeline.store.results import Result
+from pipeline.store.run_folder import RunFolder, content_name
+
+if TYPE_CHECKING:
+    from pipeline.runtime.distributed import World
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1
+
+
+@dataclass
+class RunEvaluator:
+    """A claim on a model is a lock, which ends with its holder. A damaged model does not keep the others unscored."""
+
+    run: RunFolder
+    evaluator: Evaluator
+    scored: set[int] = field(default_factory=set)  # the steps that this evaluator has scored
+    failures: dict[int, UserError] = field(default_factory=dict)
+    _settled: dict[int, int] = field(default_factory=dict)  # each model's modification time when it was dealt with
+
+    @classmethod
+    def open(
+        cls,
+        run: RunFolder,
+        moved_data: str | None,
+        settings: dict[str, Any],
+        plugins: Collection[str],
+        device: str,
+        world: "World | None" = None,
+    ) -> "RunEvaluator":
+        """`settings` replace those of the run's `eval` section."""
+        config, provenance = run.read_config()
+        checked = eval_settings(config.eval, settings)
+        if moved_data:
+            from pipeline.data.splits import reopen_validation  # An idle call need not wait for the dataset readers.
+
+            shards = reopen_validation(config.data, moved_data)
+            if content_name(shards.fingerprint) != provenance.inputs["data.val"]:
+                raise UserError(f"{shards.folder} is not the data of {run.path}. For other data, name a model file.")
+        else:
+            shards = open_validation(config.data)
+        return cls(run, Evaluator(shards, checked, [*plugins, *config.model.allowed_plugins], device, world))
+
+    def follow(self, patience_seconds: float) -> None:
+        """Score models as they come, until the run has finished or has been without a trainer for this long."""
+        total_steps, last_alive = self.run.read_config()[1].total_steps, time.monotonic()
+        while (state := self.run.state(total_steps)) != "finished":
+            if state == "training":
+                last_alive = time.monotonic()
+            elif time.monotonic() - last_alive >= patience_seconds:
+                return
+            if self._unsettled():
+                self.score_pending(wait=False)
+            time.sleep(_POLL_SECONDS)
+
+    def score_pending(self, wait: bool) -> dict[int, Result]:
+        """Gives all the results that stand, by step. With `wait`, they include what other evaluators are scoring."""
+        self._score_unsettled(wait=False)
+        if wait:
+            self._score_unsettled(wait=True)
+        return bring_up_to_date(self.run, self.evaluator.conditions)
+
+    def _score_unsettled(self, wait: bool) -> None:
+        for step, changed in self._unsettled().items():
+            self.failures.pop(step, None)
+            try:
+                if not self._score_once(step, wait):
+                    continue
+            except UserError as error:
+                logger.error(error)
+                self.failures[step] = error
+            self._settled[step] = changed
+
+    def _unsettled(self) -> dict[int, int]:
+        times = {step: self.run.model_file(step).stat().st_mtime_ns for step in self.run.model_steps()}
+        return {step: changed for step, changed in times.items() if self._settled.get(step) != changed}
+
+    def _score_once(self, step: int, wait: bool) -> bool:
+        """Gives False if another evaluator is at it."""
+        model, out, conditions = self.run.model_file(step), self.run.result_dir(step), self.evaluator.conditions
+        if results.standing_result(out, conditions | results.of_model(model)):
+            return True
+        with locked(self.run.scorer_lock(step), wait) as claimed:
+            if claimed and not results.standing_result(out, conditions | results.of_model(model)):
+                self.run.forget_result(step)
+                self.evaluator.score(model, out, diagnose=True)
+                self.scored.add(step)
+            return claimed
+
+
+def wait_for_run(run: RunFolder, patience_seconds: float) -> None:
+    """A watcher may start before its trainer, or while that is timing its steps."""
+    deadline = time.monotonic() + patience_seconds
+    while not (run.config_file.exists() or run.path.is_file()):
+        if time.monotonic() >= deadline and not is_locked(run.trainer_lock):
+            return
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,1 @@
+"""Atomic writes, limited reads, locks and URLs."""

@@ -1,0 +1,1 @@
+"""Pixels and boxes: decoding, resizing, tiling and drawing, once for all stages."""

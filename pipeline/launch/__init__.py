@@ -1,0 +1,1 @@
+"""Starting a job's nodes on this machine, over ssh or under SLURM."""

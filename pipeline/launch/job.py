@@ -1,0 +1,100 @@
+"""A training job as it was asked for: planned once here, then run on a cluster's nodes."""
+
+import os
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.config.load import load_config
+from pipeline.config.schema import Config
+from pipeline.errors import UserError
+from pipeline.launch.hosts import Cluster
+from pipeline.launch.supervisor import Supervisor
+from pipeline.planning.choices import Machine
+from pipeline.planning.plan import Plan, plan_run
+from pipeline.runtime.contract import YOLOV3, NodeCount, import_path_variable
+from pipeline.tracking.wandb_sink import sweep_trial
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: str
+    overrides: list[str]
+    config: Config
+    nodes: NodeCount | None
+    gpus: int | None  # for each node
+
+    @classmethod
+    def parse(cls, recipe: str, overrides: list[str], nodes: str, gpus: str) -> "Request":
+        """An empty count is left open."""
+        if gpus and not gpus.isdecimal():
+            raise UserError(f"The count of GPUs cannot be '{gpus}'. Give a whole number, or 0 for the CPU.")
+        node_count, config = NodeCount.parse(nodes) if nodes else None, load_config(recipe, overrides)
+        gpu_count = 0 if config.train.device == "cpu" else int(gpus) if gpus else None
+        return cls(recipe, overrides, config, node_count, gpu_count)
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    plan: Plan
+
+    @classmethod
+    def prepare(cls, request: Request, gpus_by_node: list[int | None]) -> "Job":
+        """Shards the data. Mistakes are caught here, once, before any node starts."""
+        machine = Machine(sum(gpus or 1 for gpus in gpus_by_node), has_gpus=any(gpus_by_node))
+        job = cls(request, plan_run(request.config, request.recipe, machine))
+        job.log_dir.mkdir(parents=True, exist_ok=True)
+        return job
+
+    @property
+    def log_dir(self) -> Path:
+        return self.plan.run.path / "logs"
+
+    @property
+    def training_arguments(self) -> list[str]:
+        """With the folders that the plan chose, so that no node shards again or picks another."""
+        data, request = self.plan.config.data, self.request
+        folders = [f"data.train={data.train}", f"data.val={data.val}", f"run.dir={self.plan.run.path}"]
+        return [request.recipe, *request.overrides, *folders]
+
+    @property
+    def validation_shards(self) -> str:
+        """The run's config.yaml has this too, but without a URL's secret."""
+        return self.plan.config.data.val or self.plan.config.data.train
+
+    @property
+    def evaluation_device(self) -> str:
+        return "cpu" if self.request.gpus == 0 else "auto"
+
+    def evaluation_command(self, *options: str) -> list[str]:
+        device, data = f"--device={self.evaluation_device}", f"--data={self.validation_shards}"
+        return [*YOLOV3, "eval", device, data, *options, "--", str(self.plan.run.path)]
+
+    def run(self, cluster: Cluster, stop_requested: threading.Event, caller_socket: str = "") -> bool:
+        """Gives True once training has finished, and False if it was asked to stop."""
+        restarts = self.plan.config.run.restarts
+        # In a sweep, evaluation writes to the trainer's W&B run, so it must come after.
+        with self._evaluating_beside(None if sweep_trial() else cluster.evaluator):
+            return Supervisor(cluster, self.training_arguments, self.log_dir, restarts, caller_socket).run(
+                stop_requested
+            )
+
+    @contextmanager
+    def _evaluating_beside(self, variables: dict[str, str] | None) -> Iterator[None]:
+        """The trainer shows its results. Whatever it has not finished is left to the last evaluation."""
+        if variables is None:
+            yield
+            return
+        command, environment = self.evaluation_command("--watch"), os.environ | import_path_variable() | variables
+        with (
+            (self.log_dir / "evaluator.log").open("a") as log,
+            subprocess.Popen(command, stdout=log, stderr=log, env=environment) as watcher,
+        ):
+            try:
+                yield
+            finally:
+                watcher.terminate()

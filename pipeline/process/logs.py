@@ -1,0 +1,53 @@
+"""Where a command's log goes: plain lines for the user from rank 0, and lines with time and rank for a node's log."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from pipeline.runtime.contract import RankSettings, own_rank
+
+_PACKAGE = logging.getLogger("pipeline")
+
+
+@contextmanager
+def command_logging() -> Iterator[None]:
+    settings, rank = RankSettings.current(), own_rank()
+    with ExitStack() as undo:
+        undo.callback(setattr, _PACKAGE, "propagate", _PACKAGE.propagate)
+        undo.callback(_PACKAGE.setLevel, _PACKAGE.level)
+        _PACKAGE.setLevel(logging.DEBUG)
+        _PACKAGE.propagate = False  # Some libraries give the root logger a handler, which would repeat each line.
+        if settings.has_node_log or rank:
+            node_log = logging.StreamHandler()
+            node_log.setLevel(logging.DEBUG if settings.has_node_log else logging.WARNING)
+            node_log.setFormatter(logging.Formatter(f"%(asctime)s rank {rank} %(levelname)s %(message)s"))
+            undo.enter_context(logging_to(node_log))
+        if rank == 0 and not settings.caller_socket:
+            undo.enter_context(logging_to(_Console(settings.has_node_log)))
+        yield
+
+
+@contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    _PACKAGE.addHandler(handler)
+    try:
+        yield
+    finally:
+        _PACKAGE.removeHandler(handler)
+
+
+class _Console(logging.Handler):
+    """It looks its stream up for each line, since a progress bar replaces the streams while it shows."""
+
+    def __init__(self, has_node_log: bool) -> None:
+        super().__init__(logging.INFO)
+        self._has_node_log = has_node_log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:
+            print(record.getMessage())
+        elif not self._has_node_log:
+            print(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)
+        elif record.levelno == logging.WARNING:  # Of the ranks' errors, the launcher shows the first cause.
+            print(f"warning: {record.getMessage()}")

@@ -1,0 +1,46 @@
+"""Steps whose gradients are not finite: skipping one, and ending a run that has only such steps left."""
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.errors import UserError
+from pipeline.runtime.distributed import World
+from pipeline.training.state import TrainState
+
+MAX_SKIPPED_STEPS = 8
+
+
+def clip_gradients(state: TrainState, max_norm: float) -> Tensor:
+    """Gives their norm. If that is not finite, they all become NaN, which makes the scaler skip the step."""
+    parameters = [parameter for group in state.optimizer.param_groups for parameter in group["params"]]
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    norm = torch.where(norm.isfinite(), norm / state.scaler.scale(torch.ones_like(norm)), torch.nan)
+    nn.utils.clip_grads_with_norm_(parameters, max_norm or torch.inf, norm)
+    return norm
+
+
+def is_sound(state: TrainState, world: World, step: int, is_last: bool, check_weights: bool) -> bool:
+    """Whether the state may be saved. One skipped step is a bad batch, or fp16 finding its scale. More is the end."""
+    skipped = int(state.skipped_in_a_row)
+    if skipped >= (2 if is_last else MAX_SKIPPED_STEPS):
+        cause = f"the {skipped} steps up to step {step} had non-finite gradients"
+    elif check_weights and world.any(not state.has_finite_weights())[0]:
+        cause = f"the weights are not finite at step {step}"
+    else:
+        return is_last or not skipped
+    raise UserError(
+        f"Training diverged: {cause}. Start a new run with a lower optimizer.lr or a longer schedule.warmup_steps."
+    )
+
+
+class RunningStatistics:
+    """BatchNorm updates its statistics in the forward pass, so skipping a step means putting them back."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._buffers = [buffer for name, buffer in network.named_buffers() if name.endswith(("_mean", "_var"))]
+        self._before = torch.cat(self._buffers) if self._buffers else None
+
+    def restore_unless(self, step_was_taken: Tensor) -> None:
+        if self._before is not None:
+            chosen = torch.where(step_was_taken, torch.cat(self._buffers), self._before)
+            torch._foreach_copy_(self._buffers, chosen.split([len(buffer) for buffer in self._buffers]))
