@@ -41,6 +41,7 @@ data: $(INSTALLED) ## fetch COCO 2017 into datasets/coco, verify it and shard it
 	@exec $(BIN)/yolov3 download datasets/coco shards/coco $(value ARGS)
 
 test: $(INSTALLED) ## run the tests: [ARGS="pytest options"]
+	@$(BIN)/python -m compileall -q pipeline # once, and not in each of the tests' hundreds of processes
 	$(BIN)/pytest -n 2 --dist worksteal $(value ARGS)
 
 lint: $(INSTALLED) ## check style, types and the layering of imports
@@ -52,7 +53,7 @@ lint: $(INSTALLED) ## check style, types and the layering of imports
 bench: $(INSTALLED) ## run the benchmarks, beside ultralytics: [DATA=dir] [ARGS="--short names"]
 	$(BIN)/python benchmarks/run.py --data=$(call word_of,DATA) $(value ARGS)
 
-drill: $(INSTALLED) ## kill training at random moments, and check that it ends as if unbroken: [ARGS="--kills 26 --seed 0"]
+drill: $(INSTALLED) ## kill training and cut its storage at random moments, and check that it ends as if unbroken: [ARGS="--kills 26 --seed 0"]
 	$(BIN)/python benchmarks/fault_drill.py $(value ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt

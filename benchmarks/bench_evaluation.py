@@ -6,6 +6,9 @@ Both sides are first trained briefly.
 import shutil
 
 import peer
+from pipeline.data.shard_reader import ShardSet
+from pipeline.data.storage import Folder
+from pipeline.store.run_folder import RunFolder, content_name
 from timing import IS_SHORT, YOLOV3, make_train, repeated, run, seconds, shards_of, timed_with_peak, workplace
 
 IMAGES = 500 if IS_SHORT else 5000
@@ -25,7 +28,9 @@ pending = shutil.copytree(our_run, scratch / "pending", ignore=shutil.ignore_pat
 shutil.copy(pending / "models/last.safetensors", pending / "models/step-1.safetensors")
 config = (pending / "config.yaml").read_text()
 old_val = next(line for line in config.splitlines() if line.startswith("  val: "))
-(pending / "config.yaml").write_text(config.replace(old_val, f"  val: {shards_of(large, scratch) / 'val'}"))
+val = ShardSet(Folder(shards_of(large, scratch) / "val"))
+config = config.replace(RunFolder(pending).read_config()[1].inputs["data.val"], content_name(val.fingerprint))
+(pending / "config.yaml").write_text(config.replace(old_val, f"  val: {val.folder}"))
 
 slow, their_peak = timed_with_peak(
     *peer.command("validate", model=their_model, scratch=scratch, data=data, imgsz=320, batch=16, max_det=100)

@@ -22,7 +22,7 @@ from timing import ratios, rounds, seconds, shards_of, spread, take_turns, workp
 
 
 def our_pause() -> float:
-    taken = seconds(lambda: (state.has_finite_weights(), writer.save(1, state.tensors())))
+    taken = seconds(lambda: (state.has_finite_weights(), writer.save(1, state.tensors(), keep=1)))
     writer.wait()
     return taken
 
@@ -42,7 +42,7 @@ source = f"data.source={shards_of(dataset, scratch)}"
 keep_freed_memory()
 plan, world = plan_run(load_config("coco", [source]), "coco", Machine()), World(choose_device("auto"))
 state = Trainer(plan, world).state
-writer = CheckpointWriter(scratch / "checkpoints", 1, plan.card, world)
+writer = CheckpointWriter(scratch / "checkpoints", plan.card, world)
 plain = partial(seconds, lambda: torch.save(state.tensors(), scratch / "state.pt"))
 stager = DefaultStager(StagingOptions(False, False, False, False))
 slow, library, fast = take_turns(plain, library_pause, our_pause, rounds=rounds(5), warm_up=1)

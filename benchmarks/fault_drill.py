@@ -1,22 +1,33 @@
-"""Kill a real job at seeded random moments. It must end with the weights of an unbroken one, and each step once."""
+"""Kill a real job at seeded random moments, then take its storage away for a while.
+
+It must end with the weights of an unbroken job, and with each step once.
+"""
 
 import argparse
+import os
 import random
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from pipeline.data.scenes import write_scenes
+from pipeline.data.sharding import shard
 from pipeline.store.model_card import read_header
 from pipeline.tracking.metrics_log import read_rows
 
 ROOT = Path(__file__).parent.parent
+sys.path.append(str(ROOT / "tests"))
+
+from servers import FileServer, serving  # noqa: E402
+
 FAULTS = ("worker", "loader worker", "agent", "during a checkpoint", "during a model's save")
-STEPS_PER_KILL, PATIENCE_SECONDS = 40, 200
+STEPS_PER_KILL, STEPS_FOR_OUTAGES, PATIENCE_SECONDS = 15, 150, 200
+IO_FAULTS = 5
 SETTINGS = [
     *(
         f"model.name={ROOT / 'tests/micro.cfg'}",
@@ -30,23 +41,45 @@ SETTINGS = [
 ]
 
 
-def start(scratch: Path, run: Path, ranks: int, steps: int, *more: str) -> psutil.Popen:
+def start(shards: str, run: Path, ranks: int, steps: int, *more: str) -> psutil.Popen:
     """Evaluation is left out, as a batch job leaves it."""
     launcher = [sys.executable, "-m", "pipeline", "run", "quick", "--batch-job", f"--nodes={ranks}"]
-    folders = [f"data.source={scratch / 'scenes'}", f"run.dir={run}", f"data.shards_dir={scratch}"]
+    settings = [f"data.source={shards}", f"run.dir={run}", *SETTINGS, f"train.steps={steps}", *more]
+    flaky_disk = os.environ | {"PYTHONPATH": str(ROOT / "tests/flaky_disk"), "FLAKY_DISK": str(run)}
     with run.with_suffix(".log").open("w") as log:
-        return psutil.Popen([*launcher, *folders, *SETTINGS, f"train.steps={steps}", *more], stdout=log, stderr=log)
+        return psutil.Popen([*launcher, *settings], stdout=log, stderr=log, env=flaky_disk)
+
+
+def wait_on(job: psutil.Popen, run: Path, fault: str, condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        if job.poll() is not None or time.monotonic() > deadline:
+            sys.exit(f"The job ended or hung before the fault '{fault}':\n{run.with_suffix('.log').read_text()}")
+        time.sleep(0.0005)
+
+
+def take_storage_away(job: psutil.Popen, run: Path, server: FileServer, seconds: float, rng: random.Random) -> None:
+    def let_it_train(fault: str) -> int:
+        wanted = len(read_rows(run / "metrics.jsonl")) + rng.randint(3, 8)
+        wait_on(job, run, fault, lambda: len(read_rows(run / "metrics.jsonl")) >= wanted)
+        return wanted
+
+    step, server.is_away = let_it_train("shard server"), True
+    time.sleep(seconds)
+    server.is_away = False
+    print(f"  no shard server for {seconds:g} s, from step {step} to {len(read_rows(run / 'metrics.jsonl'))}")
+    for _ in range(IO_FAULTS):
+        step = let_it_train("I/O errors")
+        (run / "away").touch()
+        time.sleep(away := rng.uniform(0.5, 2))
+        (run / "away").unlink()
+        print(f"  I/O errors in the run folder for {away:.1f} s, at step {step}", flush=True)
 
 
 def strike(
     job: psutil.Popen, run: Path, fault: str, ranks: int, rng: random.Random, spent: set[psutil.Process]
 ) -> None:
-    def wait_for(condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not condition():
-            if job.poll() is not None or time.monotonic() > deadline:
-                sys.exit(f"The job ended or hung before the fault '{fault}':\n{run.with_suffix('.log').read_text()}")
-            time.sleep(0.0005)
+    wait_for = partial(wait_on, job, run, fault)
 
     def new_loaders() -> list[psutil.Process]:
         time.sleep(0.1)
@@ -82,17 +115,20 @@ def children(parent: psutil.Process) -> list[psutil.Process]:
         return []
 
 
-def drill(scratch: Path, ranks: int, kills: int, rng: random.Random) -> bool:
-    steps, unbroken, broken = STEPS_PER_KILL * kills, scratch / f"unbroken-{ranks}", scratch / f"broken-{ranks}"
-    statuses = [start(scratch, unbroken, ranks, steps, "checkpoint.every_steps=1000", "eval.every_steps=0").wait()]
-    job, spent = start(scratch, broken, ranks, steps), set()
-    try:
-        for fault in rng.sample((FAULTS * kills)[:kills], kills):
-            strike(job, broken, fault, ranks, rng, spent)
-        statuses.append(job.wait())
-    finally:
-        if job.poll() is None:
-            job.kill()
+def drill(scratch: Path, ranks: int, kills: int, outage_seconds: float, rng: random.Random) -> bool:
+    unbroken, broken = scratch / f"unbroken-{ranks}", scratch / f"broken-{ranks}"
+    steps, rarely = STEPS_PER_KILL * kills + STEPS_FOR_OUTAGES, ("checkpoint.every_steps=1000", "eval.every_steps=0")
+    with serving(server := FileServer(scratch / "shards")) as url:
+        statuses = [start(url, unbroken, ranks, steps, *rarely).wait()]
+        job, spent = start(url, broken, ranks, steps), set()
+        try:
+            for fault in rng.sample((FAULTS * kills)[:kills], kills):
+                strike(job, broken, fault, ranks, rng, spent)
+            take_storage_away(job, broken, server, outage_seconds, rng)
+            statuses.append(job.wait())
+        finally:
+            if job.poll() is None:
+                job.kill()
     weights = {read_header(run / "models/last.safetensors").sha256 for run in (unbroken, broken)}
     once = [row["step"] for row in read_rows(broken / "metrics.jsonl")] == list(range(1, steps + 1))
     verdict = f"{'the same' if len(weights) == 1 else 'OTHER'} weights, and {'each' if once else 'NOT each'} step once"
@@ -104,9 +140,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=25, help="for each world size")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--outage", type=float, default=60, help="seconds without the shard server")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_scenes(Path(folder, "scenes"), {"train": 61, "val": 4})
+        shard(Path(folder, "scenes"), str(Path(folder, "shards")))
         draws = random.Random(arguments.seed)
-        sys.exit(not all([drill(Path(folder), ranks, arguments.kills, draws) for ranks in arguments.ranks]))  # noqa: C419
+        passed = [drill(Path(folder), ranks, arguments.kills, arguments.outage, draws) for ranks in arguments.ranks]
+    sys.exit(not all(passed))

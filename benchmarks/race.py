@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 import peer
 from pipeline import Detector
 from pipeline.data.sources.recognise import read_splits
-from pipeline.evaluation.scoring import Detection, score_detections
+from pipeline.evaluation.scene import Detection, Scene
+from pipeline.evaluation.scoring import score_scene
 from timing import Side, make_train, ratios, run, seconds, spread, take_turns
 
 PEER_SIZE = 320
@@ -92,7 +93,7 @@ class Race:
             )
             for row in json.loads((folder / "predictions.json").read_text())
         ]
-        scores = score_detections(truth, found)
+        scores = score_scene(Scene.of(truth, found))
         return {"seconds": taken, "AP": scores["AP"], "AP50": scores["AP50"]}
 
     def _validation(self):

@@ -11,7 +11,7 @@ from typing import get_args
 
 from pipeline import __version__
 from pipeline.config.schema import DETECTOR_OPTIONS, Precision, Scorer, as_size
-from pipeline.filesystem.urls import without_secrets
+from pipeline.filesystem.urls import with_secrets, without_secrets
 
 Arguments = argparse.Namespace
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(700, 10, 1000)  # Full collections would take a quarter of the time of importing torch.
     parser = _parser()
     # Overrides may follow an option, which argparse alone would refuse.
-    arguments, extra = parser.parse_known_args(argv)
+    arguments, extra = parser.parse_known_args(with_secrets(sys.argv[1:] if argv is None else argv))
     if extra and ("overrides" not in arguments or any(word.startswith("-") for word in extra)):
         parser.error(f"unrecognized arguments: {without_secrets(' '.join(extra))}")
     if extra:
@@ -121,16 +121,16 @@ def _parser() -> argparse.ArgumentParser:
     option("--project", help="by default WANDB_PROJECT, or yolov3")
     option("--entity", help="a W&B user or team; by default your own")
 
-    option = command("sync", _sync, "send a run folder's offline runs to W&B")
+    option = command("sync", _sync, "send W&B what it lacks of a run")
     option("run", type=Path, metavar="RUN")
-    option("--dry-run", action="store_true", help="list what would be sent")
+    option("--dry-run", action="store_true", help="count the rows and results, and send nothing")
 
     option = command("score", _score, "score a COCO results file from any detector")
     option("labels", type=Path, metavar="GT.json")
     option("detections", type=Path, metavar="DETECTIONS.json")
     option("--json", action="store_true", help="print only the metrics.json object")
     option("--scorer", choices=get_args(Scorer), help="default hotcoco")
-    option("--max-detections", type=int, metavar="N", help="detections scored per image and class (default 100)")
+    option("--max-detections", type=int, metavar="N", help="for each image and class; by default to fit the labels")
 
     option = command("predict", _predict, "find and draw objects in images, folders and videos")
     option("model", type=Path, metavar="MODEL")
@@ -246,11 +246,11 @@ def _dashboard(arguments: Arguments) -> None:
     create_dashboard(arguments.entity, arguments.project)
 
 
-def _sync(arguments: Arguments) -> int:
+def _sync(arguments: Arguments) -> None:
     from pipeline.stages.wandb import sync
     from pipeline.store.run_folder import RunFolder
 
-    return sync(RunFolder(arguments.run), arguments.dry_run)
+    sync(RunFolder(arguments.run), arguments.dry_run)
 
 
 def _score(arguments: Arguments) -> None:

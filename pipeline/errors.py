@@ -14,6 +14,10 @@ class TrainingFailed(Exception):
     """A job crashed, and has no restarts left. The message has the first cause."""
 
 
+class Outage(OSError):
+    """Storage stayed away for longer than we wait. That is nobody's mistake, so a job is started again after it."""
+
+
 class LostPeer(Exception):
     """Another rank has gone. This failure only follows from that one."""
 

@@ -30,6 +30,9 @@ class _Files(http.server.SimpleHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
+        if self.server.is_away:
+            self.close_connection = True
+            return None
         self.server.requests.append((self.path, self.headers["Range"]))
         path, wanted = (
             Path(self.translate_path(self.path)),
@@ -59,7 +62,7 @@ class FileServer(http.server.ThreadingHTTPServer):
 
     def __init__(self, folder, signature="", ranges=True):
         super().__init__(("127.0.0.1", 0), functools.partial(_Files, directory=folder))
-        self.signature, self.ranges, self.requests = signature, ranges, []
+        self.signature, self.ranges, self.requests, self.is_away = signature, ranges, [], False
 
     def handle_error(self, *_):
         pass  # Clients hang up on purpose.

@@ -48,6 +48,7 @@ def micro_settings(shards, run_dir, *more):
     return [
         *(f"data.train={shards / 'train'}", f"data.val={shards / 'val'}", f"run.dir={run_dir}"),
         *(f"model.name={MICRO_CFG}", "model.size=64", "train.steps=12", "train.device=cpu", "tracking.mode=disabled"),
+        "checkpoint.keep=2",  # Tests remove the last one, to resume from the one before.
         *map(str, more),
     ]
 

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config.checks import check_config
+from pipeline.config.recorded import follow_move, refuse_code_in, upgraded
 from pipeline.config.schema import Config, sections, settings
 from pipeline.errors import UserError, near_match
 from pipeline.filesystem.files import read_text
@@ -25,27 +26,41 @@ _DECLARED = {key: declared for key, _, declared in settings(Config())}
 _SECTIONS = {key.partition(".")[0] for key in _DECLARED}
 
 
-def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
+def load_config(recipe: str, overrides: Sequence[str] = (), will_import: bool = True) -> Config:
+    """`will_import` is false for a caller that only reads the settings, and runs none of the code that they name."""
     path = _recipe_path(recipe)
-    tree = OmegaConf.structured(Config)
-    in_recipe, overridden = dict(_dotted(read_yaml(path))), set()
+    tree, content, overridden = OmegaConf.structured(Config), read_yaml(path), _parsed(overrides)
+    in_recipe = upgraded(dict(_dotted(content)), content.get(PROVENANCE))
+    if "data.source" in overridden and "data.train" not in overridden and in_recipe.get("data.train"):
+        in_recipe |= {"data.train": "", "data.val": ""}  # They would take the place of the data that was asked for.
     for key, value in in_recipe.items():
         _assign(tree, key, value, f"{path}: ")
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise UserError(f"'{override}' is not a setting. Write key=value, such as train.epochs=10.")
-        _assign(tree, key, _parse(key, text), "")
-        overridden.add(key)
+    for key, value in overridden.items():
+        _assign(tree, key, value, "")
     if "train.minutes" in overridden and "train.steps" not in overridden and tree.train.minutes:
         tree.train.steps = None  # A recipe's count of steps gives way to the user's budget.
     try:
         config = cast(Config, OmegaConf.to_object(tree))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {_first_line(error)}. Give it a plain value.") from None
-    config.given = frozenset(overridden if path.parent == RECIPES else overridden | in_recipe.keys())
+    config.given = frozenset(overridden if path.parent == RECIPES else overridden | in_recipe)
     check_config(config)
+    if path.name == "config.yaml" and (PROVENANCE in content or path.parent.resolve() != Path.cwd()):
+        if PROVENANCE in content:
+            follow_move(config, path.parent, overridden.keys())
+        if will_import:
+            refuse_code_in(path.parent, config, config.model.plugins if "model.plugins" in overridden else [])
     return config
+
+
+def _parsed(overrides: Sequence[str]) -> dict[str, Any]:
+    values = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"'{override}' is not a setting. Write key=value, such as train.epochs=10.")
+        values[key] = _parse(key, text)
+    return values
 
 
 def as_overrides(values: Mapping[str, object]) -> list[str]:

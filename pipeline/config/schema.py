@@ -18,6 +18,7 @@ AUTO = "auto"
 BUILT_IN_LOSSES = ("default", "classic", "paper")
 MAX_SIDE = 8192
 MAX_WIDTH = 2048
+MAX_DETECTIONS = 10_000
 MAX_TILE_SCALE, MAX_TILE_OVERLAP = 4.0, 0.75
 
 
@@ -44,7 +45,10 @@ class DataConfig:
         None, "Dataloader workers per rank; by default 0 on a CPU, and a GPU's spare cores up to 8", 0, 256, free=True
     )
     timeout_seconds: float = setting(30.0, "Longest wait for one read of remote shards", 0.01, free=True)
-    retries: int = setting(6, "Further tries of a remote read that failed, after growing pauses", 0, 1000, free=True)
+    retries: int = setting(6, "Least further tries of a read that failed, after growing pauses", 0, 1000, free=True)
+    outage_minutes: float = setting(
+        30.0, "How long to wait when the shards or the run folder stop answering", 0, 10**4, free=True
+    )
     cache_dir: str = setting("", "A local folder that keeps what was read of remote shards", free=True)
     cache_gb: float = setting(20.0, "Most that `data.cache_dir` may hold", 0, free=True)
 
@@ -211,14 +215,18 @@ class RunConfig:
     dir: str = setting("", "The run folder; by default `runs/<dataset>-<recipe>-<hash of the settings>`", free=True)
     seed: int = setting(0, "Decides the first weights, the sample order and the augmentation", 0, 2**32 - 1)
     restarts: int = setting(5, "Most restarts after a worker or a node has died", 0, free=True)
-    timeout_seconds: int = setting(900, "Longest wait for one step, or for the nodes to meet", 1, 10**6, free=True)
+    timeout_seconds: int = setting(
+        900, "Longest wait for one step; the nodes get three minutes more to meet", 1, 10**6, free=True
+    )
 
 
 @dataclass
 class CheckpointConfig:
     every_steps: int = setting(500, "Steps between checkpoints; the last step always has one", 1, free=True)
     every_minutes: float = setting(15.0, "Longest time between checkpoints", 0.0001, free=True)
-    keep: int = setting(2, "How many of the newest checkpoints stay", 1, free=True)
+    keep: int | None = setting(
+        None, "How many of the newest checkpoints stay; by default 2, and 1 once the run has finished", 1, free=True
+    )
 
 
 @dataclass
@@ -228,7 +236,13 @@ class EvalConfig:
     )
     conf: float = setting(0.001, "Least score of a detection", 0, 1, free=True)
     iou: float = setting(0.45, "NMS drops a box that overlaps a better one of its class by more", 0, 1, free=True)
-    max_detections: int = setting(100, "Detections kept and scored per image", 11, 10000, free=True)
+    max_detections: int | None = setting(
+        None,
+        "Detections kept and scored per image; by default 100, or more for crowded images",
+        11,
+        MAX_DETECTIONS,
+        free=True,
+    )
     size: int | list[int] | None = setting(None, "Input size; by default the model's own", 32, MAX_SIDE, free=True)
     tile_scale: float | None = setting(
         None, "As `model.tile_scale`; by default the model's own", 0, MAX_TILE_SCALE, free=True
@@ -278,6 +292,12 @@ class Config:
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
     # The keys that the user set, as against the defaults and the built-in recipes.
     given: frozenset[str] = field(default=frozenset(), compare=False, metadata={"omegaconf_ignore": True})
+
+    @property
+    def import_paths(self) -> list[str]:
+        """The user's own code that training uses."""
+        paths = self.augment.custom, self.loss.name, self.model.name * self.model.is_custom
+        return list(filter(is_import_path, paths))
 
     @property
     def frozen_share(self) -> float:

@@ -1,33 +1,41 @@
 """Matching a model's classes with a dataset's."""
 
+import re
 from collections import Counter
-from dataclasses import dataclass
+
+# Darknet's coco.names has Pascal VOC's words for these. Its other two differ only in a space.
+_DARKNET_SPELLINGS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
 
 
-@dataclass(frozen=True)
-class ClassMatch:
-    dataset_index: list[int]  # for each of the model's classes
-    differences: list[str]  # names that were paired by position alone
-
-
-def match_classes(model: list[str], dataset: list[str]) -> ClassMatch | None:
-    """By name when all match; else by order, if the counts agree and shared names hold the same positions."""
-    position = {name: index for index, name in enumerate(dataset)}
+def match_classes(model: list[str], dataset: list[str]) -> list[int] | None:
+    """Each of the model's classes' index in the dataset: by name, or by order if one side has no names."""
     if len(model) != len(dataset):
         return None
-    if len(position) == len(dataset) and set(model) == set(dataset):
-        return ClassMatch([position[name] for name in model], [])
-    shared = set(model) & set(dataset)
-    renamed = [(ours, theirs) for ours, theirs in zip(model, dataset, strict=True) if ours != theirs]
-    if any(ours in shared or theirs in shared for ours, theirs in renamed):
-        return None
-    return ClassMatch(list(range(len(model))), [f"'{ours}' as '{theirs}'" for ours, theirs in renamed])
+    by_name = {known: index for index, known in shared_classes(model, dataset).items()}
+    if len(by_name) == len(model):
+        return [by_name[known] for known in range(len(model))]
+    same_order = list(map(_plain, model)) == list(map(_plain, dataset))
+    return list(range(len(model))) if same_order or _is_unnamed(model) != _is_unnamed(dataset) else None
 
 
 def shared_classes(model: list[str], dataset: list[str]) -> dict[int, int]:
-    """For each of the dataset's classes whose name the model has once, its index there."""
-    counts, position = Counter(model), {name: index for index, name in enumerate(model)}
-    return {index: position[name] for index, name in enumerate(dataset) if counts[name] == 1}
+    """For each of the dataset's classes whose name the model has once, its index there. An exact name comes first."""
+    shared: dict[int, int] = {}
+    for spelt in (_plain, str):
+        names = list(map(spelt, model))
+        counts, position = Counter(names), {name: index for index, name in enumerate(names)}
+        shared |= {index: position[name] for index, name in enumerate(map(spelt, dataset)) if counts[name] == 1}
+    return shared
+
+
+def _plain(name: str) -> str:
+    plain = re.sub(r"[\s_-]", "", name.casefold())
+    return _DARKNET_SPELLINGS.get(plain, plain)
+
+
+def _is_unnamed(names: list[str]) -> bool:
+    """As `yolov3 import` leaves them without --names."""
+    return names == [str(index) for index in range(len(names))]
 
 
 def describe_classes(names: list[str]) -> str:

@@ -32,6 +32,7 @@ def create_loader(
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
         prefetch_factor=4 if workers else None,
+        multiprocessing_context="fork" if workers else None,  # so that a rank knows of its workers' outages
         worker_init_fn=_ignore_stop_signals,
     )
     parts = iter(loader)
@@ -48,19 +49,19 @@ class _WorkerParts(IterableDataset):
     lanes: range
     first_step: int
 
-    def __iter__(self) -> Iterator[Part | UserError]:
+    def __iter__(self) -> Iterator[Part | Exception]:
         worker = get_worker_info()
         lanes = share(self.lanes, worker.id, worker.num_workers) if worker else self.lanes
         try:
             yield from self.dataset.parts(lanes, self.first_step)
-        except UserError as error:
+        except (UserError, OSError) as error:
             # Raised in a worker, it would arrive wrapped in a traceback.
             yield from itertools.repeat(error)
 
 
 def _joined(parts: list[Any], device: torch.device) -> Batch:
     for part in parts:
-        if isinstance(part, UserError):
+        if isinstance(part, Exception):
             raise part
     moved = [images.to(device, non_blocking=True) for images, _ in parts]
     images = torch.cat(moved) if len(moved) > 1 else moved[0]

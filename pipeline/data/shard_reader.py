@@ -36,7 +36,7 @@ class Sample:
 
 
 class ShardSet:
-    """The samples of a split, or the part of them that `hold_out` chose, numbered from 0."""
+    """The samples of a split, or a part of them, numbered from 0."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -52,14 +52,14 @@ class ShardSet:
             raise _damaged(folder / INDEX, "is altered")
         self._index = safetensors.numpy.load(index)
         self._shard_starts = np.cumsum([0, *(shard.images for shard in self.manifest.shards)])
-        self._span = range(self.manifest.images)
+        self._positions = np.arange(self.manifest.images)
         self._cache = None
         if folder.is_remote and folder.access.cache_dir:
             in_use = frozenset(shard.sha256 for shard in self.manifest.shards)
             self._cache = ChunkCache(Path(folder.access.cache_dir), int(folder.access.cache_gb * 1e9), in_use)
 
     def __len__(self) -> int:
-        return len(self._span)
+        return len(self._positions)
 
     def __iter__(self) -> Iterator[Sample]:
         firsts = range(0, len(self), self.run_length)
@@ -73,35 +73,54 @@ class ShardSet:
         return max(1, min(16, _RUN_BYTES * self.manifest.images // total_bytes))
 
     def hold_out(self, share: float) -> tuple[Self, Self]:
-        """Training and validation parts. Samples were shuffled when sharded, so the last ones are a fair draw."""
+        """All but the last samples, and those. A run then moves some across, to keep duplicates together."""
         if len(self) < 2:
             raise UserError(f"{self.folder} has one image, so none can be held out. Give data.val.")
         cut = len(self) - min(max(1, round(share * len(self))), len(self) - 1)
         return self.part(slice(cut)), self.part(slice(cut, None))
 
+    def split_off(self, positions: list[int]) -> tuple[Self, Self]:
+        """The other samples, and those at these positions."""
+        is_named = np.isin(np.arange(len(self)), positions)
+        return self.part(~is_named), self.part(is_named)
+
+    @property
+    def whole(self) -> Self:
+        whole = copy.copy(self)
+        whole._positions, whole.fingerprint = np.arange(self.manifest.images), self.manifest.fingerprint
+        return whole
+
+    def box_counts(self) -> np.ndarray:
+        """The boxes in each image. Shards of release 0.1.0 have them only for their first 30,000 boxes or so."""
+        if "box_counts" in self._index:
+            return self._index["box_counts"][self._positions]
+        images = self._index["box_sizes"][:, 0].astype(int)
+        if len(images) < self.manifest.boxes:
+            return np.bincount(images)
+        return np.bincount(images, minlength=self.manifest.images)[self._positions]
+
     def box_sizes(self) -> np.ndarray:
         """A sample of the boxes, as rows of image width, image height, box width and box height."""
         rows = self._index["box_sizes"]
-        return rows[(rows[:, 0] >= self._span.start) & (rows[:, 0] < self._span.stop), 1:]
+        return rows[np.isin(rows[:, 0].astype(int), self._positions), 1:]
 
     def findings(self) -> Findings:
         return parse_json(self._read_file(FINDINGS), Findings, self.folder / FINDINGS, "a list of findings")
 
     def read(self, first: int, count: int) -> list[Sample]:
         """Consecutive samples, with one sequential read in each tar that holds some."""
-        samples: list[Sample] = []
-        while len(samples) < count:
-            start = self._span[first + len(samples)]
-            shard = int(np.searchsorted(self._shard_starts, start, side="right")) - 1
-            samples += self._read_in_shard(
-                shard, start, min(start + count - len(samples), self._shard_starts[shard + 1])
-            )
-        return samples
+        positions = self._positions[first : first + count]
+        shards = np.searchsorted(self._shard_starts, positions, side="right") - 1
+        breaks = np.flatnonzero((np.diff(positions) != 1) | (np.diff(shards) != 0)) + 1
+        runs = zip(np.split(positions, breaks), np.split(shards, breaks), strict=True)
+        return [sample for run, shard in runs for sample in self._read_in_shard(shard[0], run[0], run[-1] + 1)]
 
-    def part(self, samples: slice) -> Self:
+    def part(self, samples: slice | np.ndarray) -> Self:
         part = copy.copy(self)
-        part._span = span = self._span[samples]
-        part.fingerprint = fingerprint([self.manifest.fingerprint, span.start, span.stop])
+        part._positions = positions = self._positions[samples]
+        is_one_run = len(positions) and positions[-1] - positions[0] + 1 == len(positions)
+        extent = [int(positions[0]), int(positions[-1]) + 1] if is_one_run else [positions.tolist()]
+        part.fingerprint = fingerprint([self.manifest.fingerprint, *extent])
         return part
 
     def _read_file(self, name: str, span: range | None = None) -> bytes:

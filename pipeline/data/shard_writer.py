@@ -89,12 +89,13 @@ def _vetted_images(split: Split, bad_images: list[str]) -> Iterator[ValidImage]:
 
 
 class _IndexBuilder:
-    """Where each sample ends in its tar, its checksum, some box sizes to fit anchors to, and what was found."""
+    """Where each sample ends in its tar, its checksum, its count of boxes, some box sizes, and what was found."""
 
     def __init__(self, category_ids: list[int]) -> None:
         self._class_of_category = {category: index for index, category in enumerate(category_ids)}
         self._checksums: list[int] = []
         self._box_sizes: list[tuple[float, ...]] = []
+        self._box_counts: list[int] = []
         self.ends: list[int] = []
         self.findings = Findings([0] * len(category_ids), [0] * len(category_ids))
 
@@ -103,6 +104,7 @@ class _IndexBuilder:
         sizes = boxes.sizes(corners[classes != CROWD])
         if len(self._box_sizes) < _BOXES_FOR_ANCHORS:
             self._box_sizes += [(len(self.ends), image.labels.width, image.labels.height, *size) for size in sizes]
+        self._box_counts.append(len(sizes))
         self.findings.add(image, classes)
         self._checksums.append(zlib.crc32(encoded_labels, zlib.crc32(image.content)))
         self.ends.append(end)
@@ -112,6 +114,7 @@ class _IndexBuilder:
             {
                 "ends": np.array(self.ends, np.int64),
                 "crc32": np.array(self._checksums, np.uint32),
+                "box_counts": np.array(self._box_counts, np.int32),
                 "box_sizes": np.array(self._box_sizes, np.float32).reshape(-1, 5),
             }
         )

@@ -55,6 +55,14 @@ def open_splits(data: DataConfig) -> tuple[ShardSet, ShardSet]:
     return train if data.val else train.hold_out(data.holdout)[0], val
 
 
+def require_validation_boxes(val: ShardSet) -> None:
+    if not val.box_counts().any():
+        raise UserError(
+            f"None of the {len(val):,} validation images in {val.folder} has a box, so no AP could be measured. "
+            "Check their labels, or give another data.val or a larger data.holdout."
+        )
+
+
 def open_for_evaluation(location: str) -> ShardSet:
     """One split's shards. Of a dataset, or a folder of splits, the validation split, and otherwise its only one."""
     folder = Folder(location)

@@ -4,7 +4,6 @@ import copy
 import errno
 import functools
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -12,12 +11,15 @@ from urllib.parse import quote, urlsplit, urlunsplit
 
 from pipeline.config.schema import DataConfig
 from pipeline.errors import UserError, missing_extra
+from pipeline.filesystem.outages import riding_out
 from pipeline.filesystem.urls import HIDDEN, is_url, without_secrets
+from pipeline.runtime.contract import RankSettings
 
 Result = TypeVar("Result")
 
 _PACKAGES = {"http": None, "https": None, "s3": "s3", "gs": "gcs"}  # the extra that each scheme needs
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 15
+_PAST_THE_END, _WORTH_ANOTHER_TRY = 416, (408, 429)  # HTTP statuses
+_servers_that_answered: set[str] = set()
 
 
 class Folder:
@@ -51,9 +53,7 @@ class Folder:
         """A file or a span of its bytes, which is short if the file is. Raises FileNotFoundError."""
         file = self / name
         if not self.is_remote:
-            with Path(file.location).open("rb") as opened:
-                opened.seek(span.start if span else 0)
-                return opened.read(len(span) if span else -1)
+            return riding_out(lambda: _read_local(Path(file.location), span), file, self.access.outage_minutes)
         limits = {"start": span.start, "end": span.stop} if span else {}
         content = file._call(lambda system, url: system.cat_file(url, timeout=self.access.timeout_seconds, **limits))
         # A server that knows nothing of ranges sends the whole file.
@@ -87,23 +87,37 @@ class Folder:
 
     def _call(self, request: Callable[[Any, str], Result]) -> Result:
         """Make a request, and make it again after a cut, a stall or a server's error."""
-        system = _file_system(self.scheme, os.getpid())
+        system, server = _file_system(self.scheme, os.getpid()), urlsplit(self.location).netloc
         # Only what cannot stand in a URL is escaped: escaping a signature anew would void it.
         url = quote(self.location, safe="%/:=&?~+!$,;'@()*[]") if self.scheme.startswith("http") else self.location
-        for attempt in range(self.access.retries + 1):
-            time.sleep(attempt and min(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1), _LONGEST_PAUSE_SECONDS))
+
+        def one_try() -> Result:
             try:
                 return request(system, url)
-            except FileNotFoundError:
-                raise FileNotFoundError(errno.ENOENT, "No such file", str(self)) from None
             except Exception as error:  # Each storage client has its own kinds.
-                cause = without_secrets(str(error)) or type(error).__name__
-                if isinstance(error, PermissionError) or getattr(error, "status", None) in (400, 401, 403):
-                    raise UserError(f"{self} was refused: {cause}. Check the credentials or the signature.") from None
-        raise UserError(
-            f"{self} could not be reached in {attempt + 1} tries: {cause}. "
-            "Check the address and the network, or raise data.retries and data.timeout_seconds."
-        )
+                raise self._in_our_terms(error) from None
+
+        # A server that has never answered may be a mistyped one. But a node may well be restarted within an outage.
+        is_known = server in _servers_that_answered or RankSettings.current().reports_dir
+        result = riding_out(one_try, self, self.access.outage_minutes if is_known else 0, self.access.retries)
+        _servers_that_answered.add(server)
+        return result
+
+    def _in_our_terms(self, error: Exception) -> Exception:
+        cause, status = without_secrets(str(error)) or type(error).__name__, getattr(error, "status", None) or 0
+        if isinstance(error, FileNotFoundError):
+            return FileNotFoundError(errno.ENOENT, "No such file", str(self))
+        if status == _PAST_THE_END or getattr(error, "errno", None) == errno.EINVAL:
+            return UserError(f"{self} is cut short, or not a valid address: {cause}. Check it, or copy it again.")
+        if isinstance(error, PermissionError) or (400 <= status < 500 and status not in _WORTH_ANOTHER_TRY):
+            return UserError(f"{self} was refused: {cause}. Check the credentials or the signature.")
+        return OSError(errno.EIO, cause)
+
+
+def _read_local(path: Path, span: range | None) -> bytes:
+    with path.open("rb") as opened:
+        opened.seek(span.start if span else 0)
+        return opened.read(len(span) if span else -1)
 
 
 @functools.cache

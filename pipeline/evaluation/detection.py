@@ -1,10 +1,11 @@
 """Running a detector over a set of shards, which hold all that scoring needs. Ranks may share the images."""
 
-import logging
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from pipeline.config.schema import DETECTOR_OPTIONS, EvalConfig
 from pipeline.data.classes import describe_classes, match_classes
@@ -12,13 +13,11 @@ from pipeline.data.order import share
 from pipeline.data.records import ImageLabels, LabelSet
 from pipeline.data.shard_reader import ShardSet
 from pipeline.errors import UserError
-from pipeline.evaluation.scoring import Detection
+from pipeline.evaluation.scene import Scene
 from pipeline.inference.detector import Detector
-from pipeline.inference.results import coco_rows
+from pipeline.inference.results import coco_columns
 from pipeline.runtime.distributed import World
 from pipeline.runtime.terminal import with_bar
-
-logger = logging.getLogger(__name__)
 
 
 class DetectionTask(NamedTuple):
@@ -28,7 +27,7 @@ class DetectionTask(NamedTuple):
     plugins: Collection[str]
 
 
-def detect_together(world: World, task: DetectionTask) -> tuple[LabelSet, list[Detection]]:
+def detect_together(world: World, task: DetectionTask) -> Scene:
     """Rank 0 calls this while the others are in `help_detect`."""
     world.on_main(lambda: task)
     return _detect_shares(world, task)
@@ -45,25 +44,29 @@ def dismiss_helpers(world: World) -> None:
     world.on_main(lambda: None)
 
 
-def _detect_shares(world: World, task: DetectionTask) -> tuple[LabelSet, list[Detection]]:
+def _detect_shares(world: World, task: DetectionTask) -> Scene:
     """Each rank takes whole batches, so the detections are those that one rank would give."""
 
-    def own_share() -> tuple[LabelSet, list[Detection]]:
+    def own_share() -> tuple[list[ImageLabels], np.ndarray]:
         options = {key: getattr(task.settings, key) for key in DETECTOR_OPTIONS}
         firsts = share(range(0, len(task.shards), task.settings.batch_size), world.rank, world.size)
         detector = Detector.load(task.model, device=str(world.device), plugins=task.plugins, **options)
-        return detect_all(detector, task.shards.part(slice(firsts.start, firsts.stop)))
+        return _detect(detector, task.shards.part(slice(firsts.start, firsts.stop)), firsts.start)
 
-    (truth, detections), *others = world.on_each(own_share)
-    for more_truth, more_detections in others:
-        truth.images += more_truth.images
-        detections += more_detections
-    return truth, detections
+    return _as_scene(world.on_each(own_share), task.shards)
 
 
-def detect_all(detector: Detector, shards: ShardSet) -> tuple[LabelSet, list[Detection]]:
-    """The labels and the detections, both with the dataset's own ids."""
-    category_of_class = _categories(detector.classes, shards)
+def detect_all(detector: Detector, shards: ShardSet) -> Scene:
+    return _as_scene([_detect(detector, shards, 0)], shards)
+
+
+def _detect(detector: Detector, shards: ShardSet, first_position: int) -> tuple[list[ImageLabels], np.ndarray]:
+    """The labels, and the detections as the rows that a `Scene` takes."""
+    if (dataset_class := match_classes(detector.classes, shards.manifest.classes)) is None:
+        raise UserError(
+            f"The model's {describe_classes(detector.classes)} are not the {describe_classes(shards.manifest.classes)} "
+            f"of {shards.folder}. Use a dataset with the model's classes, or give its classes the model's names."
+        )
     labels: list[ImageLabels] = []
 
     def images() -> Iterator[bytes]:
@@ -71,21 +74,14 @@ def detect_all(detector: Detector, shards: ShardSet) -> tuple[LabelSet, list[Det
             labels.append(sample.labels)
             yield sample.image
 
-    detections = [
-        Detection(labels[position].image_id, category_of_class[class_id], bbox, score)
-        for position, found in enumerate(with_bar(detector.stream(images()), "Evaluating", len(shards)))
-        for class_id, bbox, score in coco_rows(found)
-    ]
-    return LabelSet(shards.folder, shards.manifest.classes, shards.manifest.category_ids, labels), detections
+    rows = bytearray()  # It grows in place, where joining arrays would hold everything twice.
+    for position, found in enumerate(with_bar(detector.stream(images()), "Evaluating", len(shards)), first_position):
+        columns = np.full(len(found), position), *coco_columns(found), np.take(dataset_class, found.class_ids)
+        rows += np.column_stack(columns).tobytes()
+    return labels, np.frombuffer(rows).reshape(-1, 7)
 
 
-def _categories(classes: list[str], shards: ShardSet) -> list[int]:
-    match = match_classes(classes, shards.manifest.classes)
-    if match is None:
-        raise UserError(
-            f"The model's {describe_classes(classes)} match the {describe_classes(shards.manifest.classes)} of "
-            f"{shards.folder} neither by name nor by order. Use a dataset with the model's classes."
-        )
-    if match.differences:
-        logger.warning(f"Classes are matched by order, taking {', '.join(match.differences)}.")
-    return [shards.manifest.category_ids[index] for index in match.dataset_index]
+def _as_scene(shares: list[tuple[list[ImageLabels], np.ndarray]], shards: ShardSet) -> Scene:
+    images, manifest = [image for labels, _ in shares for image in labels], shards.manifest
+    rows = np.concatenate([rows for _, rows in shares]) if len(shares) > 1 else shares[0][1]
+    return Scene(LabelSet(shards.folder, manifest.classes, manifest.category_ids, images), rows)

@@ -1,15 +1,16 @@
 """Where a model goes wrong, at IoU 0.5: its curves, its best confidence, its confusions and its worst images."""
 
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 from PIL import Image
 
-from pipeline.data.records import CROWD, LabelSet, training_boxes
+from pipeline.data.records import CROWD, training_boxes
 from pipeline.data.shard_reader import Sample, ShardSet
-from pipeline.evaluation.scoring import Detection, Numbered, distinct_names, hotcoco_evaluation, numbered
+from pipeline.evaluation.scene import Scene
+from pipeline.evaluation.scoring import distinct_names
 from pipeline.filesystem.files import atomic_write, read_json, write_bytes
 from pipeline.imaging import boxes
 from pipeline.imaging.images import fit, fitted_size, load_picture
@@ -47,41 +48,45 @@ def read_diagnosis(folder: Path) -> Diagnosis:
     return read_json(folder / DIAGNOSIS, Diagnosis, "a diagnosis")
 
 
-def write_diagnosis(truth: LabelSet, found: Sequence[Detection], shards: ShardSet, limit: int, folder: Path) -> None:
-    scene, names = numbered(truth, found), distinct_names(truth)
-    rows, correct = _judged(scene, limit)
-    objects = [
-        (label["image_id"], label["category_id"]) for label in scene.dataset["annotations"] if not label["iscrowd"]
-    ]
-    label_images, label_classes = np.array(objects, int).reshape(-1, 2).T
+def write_diagnosis(scene: Scene, shards: ShardSet, limit: int, folder: Path) -> None:
+    rows, names = scene.rows, distinct_names(scene.truth)
+    counted, correct = _judged(scene, limit)
+    objects = (
+        (number, scene.class_numbers[label.category_id])
+        for number, image in enumerate(scene.images, 1)
+        for label in image.annotations
+        if not label.iscrowd
+    )
+    label_images, label_classes = np.fromiter(objects, np.dtype((int, 2))).T
+    best_first = np.lexsort((rows[:, 0], -rows[:, 5]))  # Ties fall as in COCO's AP.
+    best_first = best_first[counted[best_first]]
+    found_classes = rows[best_first, 6]
 
     precisions, f1_by_class = {}, []
     for number, count in zip(*np.unique(label_classes, return_counts=True), strict=True):
-        of_class = rows[:, 6] == number
+        of_class = best_first[found_classes == number]
         precision, f1 = _class_curves(rows[of_class, 5], correct[of_class], count)
         precisions[names[number - 1]] = precision.round(4).tolist()
         f1_by_class.append(f1)
     f1 = np.mean(f1_by_class or [0 * LEVELS], axis=0)
     best_conf = round(float(LEVELS[len(LEVELS) - 1 - f1[::-1].argmax()]), 2)
 
-    shown = rows[:, 5] >= best_conf
-    rows, correct = rows[shown], correct[shown]
-    matrix = hotcoco_evaluation(scene.dataset, rows).confusion_matrix(_IOU, limit)["matrix"]
+    shown = counted & (rows[:, 5] >= best_conf)
+    matrix = np.zeros((len(names) + 1,) * 2, np.uint64)
+    for dataset, indices in scene.chunks():
+        matrix += _evaluation(dataset, rows[indices[shown[indices]]]).confusion_matrix(_IOU, limit)["matrix"]
     confusions = [(row, column, int(matrix[row, column])) for row, column in np.argwhere(matrix).tolist()]
 
     def per_image(numbers: np.ndarray) -> np.ndarray:
         return np.bincount(numbers.astype(int), minlength=len(scene.images) + 1)[1:]
 
-    false_alarms, misses = per_image(rows[~correct, 0]), per_image(label_images) - per_image(rows[correct, 0])
-    positions = {labels.image_id: position for position, labels in enumerate(truth.images)}
+    false_alarms = per_image(rows[shown & ~correct, 0])
+    misses = per_image(label_images) - per_image(rows[shown & correct, 0])
     worst: list[WorstImage] = []
     for index in np.argsort(-(false_alarms + misses), kind="stable")[:_WORST_IMAGES]:
         if false_alarms[index] or misses[index]:
-            (sample,), path = (
-                shards.read(positions[scene.images[index].image_id], 1),
-                folder / f"worst-{len(worst)}.jpg",
-            )
-            drawn = _save_picture(sample, rows[rows[:, 0] == index + 1], shards, path)
+            (sample,), path = shards.read(scene.positions[index], 1), folder / f"worst-{len(worst)}.jpg"
+            drawn = _save_picture(sample, rows[shown & (rows[:, 0] == index + 1)], shards, path)
             worst.append(
                 WorstImage(sample.labels.file_name, path.name, int(false_alarms[index]), int(misses[index]), *drawn)
             )
@@ -89,17 +94,27 @@ def write_diagnosis(truth: LabelSet, found: Sequence[Detection], shards: ShardSe
     write_bytes(folder / DIAGNOSIS, msgspec.json.encode(diagnosis))
 
 
-def _judged(scene: Numbered, limit: int) -> tuple[np.ndarray, np.ndarray]:
-    """The detections that count, best first, and whether each is correct. Those on a crowd do not count."""
-    rows = scene.rows[np.lexsort((scene.rows[:, 0], -scene.rows[:, 5]))]  # Ties fall as in COCO's AP.
-    evaluation = hotcoco_evaluation(scene.dataset, rows)
-    params = evaluation.params
-    params.maxDets, params.iouThrs, params.areaRng, params.areaRngLbl = [limit], [_IOU], params.areaRng[:1], ["all"]
-    evaluation.params = params
-    evaluation.evaluate()
-    verdicts = evaluation.image_diagnostics(_IOU, score_thr=1)["dt_status"]
-    counted = sorted(verdicts)  # Ids follow the rows, from 1.
-    return rows[np.array(counted, int) - 1], np.array([verdicts[number] == "tp" for number in counted], bool)
+def _judged(scene: Scene, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each detection, whether it counts and whether it is correct. Those on a crowd do not count."""
+    counted, correct = np.zeros((2, len(scene.rows)), bool)
+    for dataset, indices in scene.chunks():
+        evaluation = _evaluation(dataset, scene.rows[indices])
+        params = evaluation.params
+        params.maxDets, params.iouThrs = [limit], [_IOU]
+        params.areaRng, params.areaRngLbl = params.areaRng[:1], ["all"]
+        evaluation.params = params
+        evaluation.evaluate()
+        verdicts = evaluation.image_diagnostics(_IOU, score_thr=1)["dt_status"]
+        judged = indices[np.fromiter(verdicts, int) - 1]  # Ids follow the rows, from 1.
+        counted[judged], correct[judged] = True, [verdict == "tp" for verdict in verdicts.values()]
+    return counted, correct
+
+
+def _evaluation(dataset: dict[str, Any], rows: np.ndarray) -> Any:
+    from hotcoco import COCO, COCOeval
+
+    truth = COCO(dataset)
+    return COCOeval(truth, truth.load_res(rows), "bbox")
 
 
 def _class_curves(scores: np.ndarray, correct: np.ndarray, labelled: int) -> tuple[np.ndarray, np.ndarray]:

@@ -3,10 +3,11 @@
 import logging
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from pipeline.config.checks import eval_settings
+from pipeline.config.recorded import lies_in
 from pipeline.data.shard_reader import open_validation
 from pipeline.errors import UserError
 from pipeline.evaluation.evaluator import Evaluator
@@ -44,18 +45,24 @@ class RunEvaluator:
         device: str,
         world: "World | None" = None,
     ) -> "RunEvaluator":
-        """`settings` replace those of the run's `eval` section."""
+        """`settings` replace those of the run's `eval` section. If that changes the figures, they are kept apart."""
         config, provenance = run.read_config()
         checked = eval_settings(config.eval, settings)
         if moved_data:
             from pipeline.data.splits import reopen_validation  # An idle call need not wait for the dataset readers.
 
             shards = reopen_validation(config.data, moved_data)
-            if content_name(shards.fingerprint) != provenance.inputs["data.val"]:
-                raise UserError(f"{shards.folder} is not the data of {run.path}. For other data, name a model file.")
         else:
             shards = open_validation(config.data)
-        return cls(run, Evaluator(shards, checked, [*plugins, *config.model.allowed_plugins], device, world))
+        is_own_data = content_name(shards.fingerprint) == provenance.inputs["data.val"]
+        if not is_own_data and (moved_data or not config.data.val):
+            raise UserError(f"{shards.folder} is not the data of {run.path}. For other data, name a model file.")
+        if not config.data.val and (positions := run.held_out_positions()):
+            shards = shards.whole.split_off(positions)[1]
+        allowed = [module for module in config.model.allowed_plugins if not lies_in(run.path, module)]
+        evaluator = Evaluator(shards, checked, [*plugins, *allowed], device, world)
+        own = replace(evaluator, settings=config.eval).conditions | ({} if is_own_data else {"data_fingerprint": ""})
+        return cls(RunFolder(run.path, results.variant_name(evaluator.conditions, own)), evaluator)
 
     def follow(self, patience_seconds: float) -> None:
         """Score models as they come, until the run has finished or has been without a trainer for this long."""
@@ -98,10 +105,20 @@ class RunEvaluator:
             return True
         with locked(self.run.scorer_lock(step), wait) as claimed:
             if claimed and not results.standing_result(out, conditions | results.of_model(model)):
-                self.run.forget_result(step)
-                self.evaluator.score(model, out, diagnose=True)
+                self._set_aside(step)
+                self.evaluator.score(model, out, diagnose=not self.run.variant)
                 self.scored.add(step)
             return claimed
+
+    def _set_aside(self, step: int) -> None:
+        """When the run's own settings have changed, what was measured under the earlier ones stays as a variant."""
+        out = self.run.result_dir(step)
+        if not self.run.variant and (old := results.standing_result(out, results.of_model(self.run.model_file(step)))):
+            aside = RunFolder(self.run.path, results.variant_name(old, self.evaluator.conditions))
+            aside.forget_result(step)
+            aside.result_dir(step).parent.mkdir(exist_ok=True)
+            out.rename(aside.result_dir(step))
+        self.run.forget_result(step)
 
 
 def wait_for_run(run: RunFolder, patience_seconds: float) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 
 from pipeline.errors import UserError
 from pipeline.evaluation import upload
-from pipeline.filesystem.files import copy_file
+from pipeline.filesystem.files import link_file
 from pipeline.filesystem.locks import locked
 from pipeline.store.model_card import read_header
 from pipeline.store.results import Result, best_step, run_results
@@ -16,9 +16,13 @@ _REPORTED = ".reported"  # marks a result, so that what a killed evaluator left 
 
 
 def bring_up_to_date(run: RunFolder, conditions: Result) -> dict[int, Result]:
-    """Gives the results that stand. When nothing has changed it writes nothing."""
+    """Gives the results that stand. It writes nothing if none is new, or if they are not of the run's own settings."""
     results = run_results(run, conditions)
-    if not results or (run.report_file.exists() and _best_is_current(run, results) and not _unreported(run, results)):
+    if (
+        not results
+        or run.variant
+        or (run.report_file.exists() and _best_is_current(run, results) and not _unreported(run, results))
+    ):
         return results
     with locked(run.reporter_lock, wait=True):
         results = run_results(run, conditions)  # Another evaluator may have added one.
@@ -32,17 +36,15 @@ def _report(run: RunFolder, results: dict[int, Result]) -> None:
 
     best, steps = best_step(results), _unreported(run, results)
     if not _best_is_current(run, results):
-        copy_file(run.model_file(best), run.model_file("best"))
+        link_file(run.model_file(best), run.model_file("best"))
     if not steps:
         write_report(run, results)
         return
     config, provenance = run.read_config()
     with closing(Sinks(config, provenance, run, "eval")) as sinks:
+        sinks.wandb.submit(partial(upload.send_results, run, results, steps, config.tracking))
         for step in steps:
-            sinks.log(upload.scalars(step, results[step]))
-            sinks.wandb.submit(partial(upload.log_details, step, results[step], run.result_dir(step), config.tracking))
-        if config.tracking.upload_model and best in steps:
-            sinks.wandb.submit(partial(upload.log_model, run.model_file(best), best, results[best]))
+            sinks.log_to_tensorboard(upload.scalars(step, results[step]))
         write_report(run, results)
     for step in steps:
         (run.result_dir(step) / _REPORTED).touch()

@@ -1,13 +1,16 @@
-"""What an evaluator sends to W&B beside its scalars. Images and weights go only when the config asks."""
+"""What an evaluator sends to W&B. Images and weights go only when the config asks."""
 
 from pathlib import Path
 from typing import Any
 
 from pipeline.config.schema import TrackingConfig
 from pipeline.evaluation.diagnosis import LEVELS, Box, read_diagnosis
-from pipeline.store.results import Result, figures
+from pipeline.filesystem.files import fingerprint
+from pipeline.store.results import Result, best_step, figures
+from pipeline.store.run_folder import RunFolder
 from pipeline.tracking.metrics_log import Row
 
+_SENT = "results_sent"  # a key of the W&B run's summary
 _CURVE_STRIDE = 5  # 21 points a class keep 1,000 classes well inside a table's limit of rows.
 
 
@@ -15,7 +18,25 @@ def scalars(step: int, result: Result) -> Row:
     return {"step": step} | {name: value for name, value in figures(result).items() if value is not None}
 
 
-def log_details(step: int, result: Result, folder: Path, tracking: TrackingConfig, wandb_run: Any) -> None:
+def send_results(
+    run: RunFolder, results: dict[int, Result], new_steps: list[int], tracking: TrackingConfig, wandb_run: Any
+) -> int:
+    """Log those that W&B lacks, and give their count. An offline segment cannot ask, so it takes only the new ones."""
+    names, summary = {step: f"{step}-{fingerprint(result)[:8]}" for step, result in results.items()}, wandb_run.summary
+    sent = list(summary.get(_SENT, []))
+    if not sent and summary.get("AP") is not None:  # Release 0.1.0 kept no list.
+        sent = [name for step, name in names.items() if step <= summary.get("step", 0)]
+    steps = new_steps if wandb_run.offline else [step for step in results if names[step] not in sent]
+    for step in steps:
+        wandb_run.log(scalars(step, results[step]))
+        _log_details(step, results[step], run.result_dir(step), tracking, wandb_run)
+        summary[_SENT] = sent = [*sent, names[step]]
+    if tracking.upload_model and (best := best_step(results)) in steps:
+        _log_model(run.model_file(best), best, results[best], wandb_run)
+    return len(steps)
+
+
+def _log_details(step: int, result: Result, folder: Path, tracking: TrackingConfig, wandb_run: Any) -> None:
     import wandb
 
     diagnosis = read_diagnosis(folder)
@@ -45,7 +66,7 @@ def log_details(step: int, result: Result, folder: Path, tracking: TrackingConfi
     wandb_run.log(details)
 
 
-def log_model(model: Path, step: int, result: Result, wandb_run: Any) -> None:
+def _log_model(model: Path, step: int, result: Result, wandb_run: Any) -> None:
     import wandb
 
     artifact = wandb.Artifact(f"model-{wandb_run.id}", "model", metadata=scalars(step, result))

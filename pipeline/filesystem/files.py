@@ -113,6 +113,10 @@ def write_json(path: Path, value: object) -> None:
     write_bytes(path, f"{pretty_json(value)}\n".encode())
 
 
-def copy_file(source: Path, target: Path) -> None:
+def link_file(source: Path, target: Path) -> None:
+    """A second name for the same bytes. Unlike a symbolic link, it outlives the first name."""
     with atomic_write(target) as draft:
-        shutil.copyfile(source, draft)
+        try:
+            draft.hardlink_to(source)
+        except OSError:  # Mounted buckets, and some other file systems, have no hard links.
+            shutil.copyfile(source, draft)

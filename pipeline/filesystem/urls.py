@@ -1,8 +1,12 @@
 """Telling URLs from paths, and keeping their secrets out of whatever is shown or saved."""
 
+import json
+import os
 import re
+from collections.abc import Sequence
 
 HIDDEN = "_secret_"
+_SECRETS_VARIABLE = "YOLOV3_SECRET_ARGUMENTS"
 _URL = r"[a-zA-Z][\w+.-]+://"
 
 
@@ -14,3 +18,14 @@ def without_secrets(text: str) -> str:
     """The same text, with the password and the query of each URL in it hidden."""
     text = re.sub(rf"({_URL})[^/\s]*@", rf"\1{HIDDEN}@", text)
     return re.sub(rf"({_URL}[^?\n]*\?)[^\s'\"]+", rf"\1{HIDDEN}", text)
+
+
+def secrets_aside(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Arguments that any user may see in `ps`, and the environment from which our command restores them."""
+    whole = {without_secrets(word): word for word in arguments if without_secrets(word) != word}
+    return list(map(without_secrets, arguments)), {_SECRETS_VARIABLE: json.dumps(whole)} if whole else {}
+
+
+def with_secrets(arguments: Sequence[str]) -> list[str]:
+    whole = json.loads(os.environ.get(_SECRETS_VARIABLE, "{}"))
+    return [whole.get(word, word) for word in arguments]

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from pipeline.config.checks import check_config
-from pipeline.config.schema import Config, EvalConfig, ModelConfig, Precision, as_size
+from pipeline.config.schema import MAX_DETECTIONS, Config, EvalConfig, ModelConfig, Precision, as_size
 from pipeline.errors import UserError
 from pipeline.imaging import boxes
 from pipeline.imaging.drawing import draw_boxes
@@ -69,7 +69,7 @@ class Detector:
     predict: Callable[[Tensor], tuple[Tensor, Tensor]]  # as `Predictor.predict`
     conf: float = 0.25
     iou: float = 0.45
-    max_detections: int = 300
+    max_detections: int = MAX_DETECTIONS
     batch_size: int = 16
 
     def __post_init__(self) -> None:

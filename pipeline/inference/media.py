@@ -11,6 +11,7 @@ from pipeline.errors import UserError
 from pipeline.imaging.images import SUFFIXES, BadImage, ImageSource
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm")
+_SLACK_FRAMES, _SLACK_SECONDS = 3, 0.25  # The sound may last a little longer than the picture.
 
 
 class VideoFrame(NamedTuple):
@@ -38,12 +39,18 @@ def open_video(path: Path) -> cv2.VideoCapture:
 
 
 def video_frames(path: Path, capture: cv2.VideoCapture) -> Iterator[VideoFrame]:
-    number = 0
+    """After the last frame that can be read, a video that is cut short raises."""
+    number, seconds = 0, 0.0
     while (frame := capture.read()[1]) is not None:
+        seconds = capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
         yield VideoFrame(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), path, number)
         number += 1
     if not number:
         raise BadImage(f"{path}: cannot be read as a video")
+    # Some containers state only a duration, and their frames may come unevenly. So the time must fall short too.
+    stated, rate = int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), capture.get(cv2.CAP_PROP_FPS)
+    if stated - max(number, seconds * rate) > max(_SLACK_FRAMES, _SLACK_SECONDS * rate):
+        raise BadImage(f"{path}: is cut short or damaged, and ends after {number:,} of its {stated:,} frames")
 
 
 def images_in(sources: Iterable[ImageSource | VideoFrame]) -> Iterator[ImageSource | VideoFrame]:

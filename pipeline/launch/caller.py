@@ -76,7 +76,7 @@ def run_for_caller(job: Job, cluster: Cluster, on_step: Callable[[Row], bool]) -
         try:
             finished = thread.submit(job.run, cluster, stop, address)
             _serve(server, finished, on_step, stop)
-            return finished.result() or stop.is_set()
+            return finished.result() == "finished" or stop.is_set()
         finally:
             stop.set()
 

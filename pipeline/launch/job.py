@@ -3,19 +3,21 @@
 import os
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.errors import UserError
+from pipeline.filesystem.urls import secrets_aside
 from pipeline.launch.hosts import Cluster
 from pipeline.launch.supervisor import Supervisor
 from pipeline.planning.choices import Machine
 from pipeline.planning.plan import Plan, plan_run
-from pipeline.runtime.contract import YOLOV3, NodeCount, import_path_variable
+from pipeline.runtime.contract import YOLOV3, Ending, NodeCount, import_path_variable
 from pipeline.tracking.wandb_sink import sweep_trial
 
 
@@ -70,12 +72,18 @@ class Job:
     def evaluation_device(self) -> str:
         return "cpu" if self.request.gpus == 0 else "auto"
 
+    def start_evaluator(
+        self, *options: str, variables: Mapping[str, str] = {}, log: IO | None = None
+    ) -> subprocess.Popen:
+        command, secrets = secrets_aside(self.evaluation_command(*options))
+        environment = {**os.environ, **import_path_variable(), **variables, **secrets}
+        return subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+
     def evaluation_command(self, *options: str) -> list[str]:
         device, data = f"--device={self.evaluation_device}", f"--data={self.validation_shards}"
         return [*YOLOV3, "eval", device, data, *options, "--", str(self.plan.run.path)]
 
-    def run(self, cluster: Cluster, stop_requested: threading.Event, caller_socket: str = "") -> bool:
-        """Gives True once training has finished, and False if it was asked to stop."""
+    def run(self, cluster: Cluster, stop_requested: threading.Event, caller_socket: str = "") -> Ending:
         restarts = self.plan.config.run.restarts
         # In a sweep, evaluation writes to the trainer's W&B run, so it must come after.
         with self._evaluating_beside(None if sweep_trial() else cluster.evaluator):
@@ -89,10 +97,9 @@ class Job:
         if variables is None:
             yield
             return
-        command, environment = self.evaluation_command("--watch"), os.environ | import_path_variable() | variables
         with (
             (self.log_dir / "evaluator.log").open("a") as log,
-            subprocess.Popen(command, stdout=log, stderr=log, env=environment) as watcher,
+            self.start_evaluator("--watch", variables=variables, log=log) as watcher,
         ):
             try:
                 yield

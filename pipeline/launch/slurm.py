@@ -5,6 +5,7 @@ import os
 import shlex
 import tempfile
 
+from pipeline.filesystem.urls import secrets_aside
 from pipeline.launch.hosts import output_of
 from pipeline.launch.job import Job
 from pipeline.runtime.contract import GRACE_SECONDS, YOLOV3, NodeCount
@@ -43,5 +44,7 @@ def _queue(job: Job, name: str, options: list[str], command: list[str]) -> str:
     log = f"--output={str(job.log_dir).replace('%', '%%')}/slurm-{name}-%j.log"
     common = ["--parsable", "--requeue", f"--job-name={name}-{job.plan.run.path.name}", log, "--open-mode=append"]
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as script:
-        print(f"#!/bin/sh\nexec {shlex.join(command)}", file=script, flush=True)
+        command, secrets = secrets_aside(command)
+        exports = [f"export {name}={shlex.quote(value)}" for name, value in secrets.items()]
+        print("#!/bin/sh", *exports, f"exec {shlex.join(command)}", sep="\n", file=script, flush=True)
         return output_of("sbatch", *common, *options, script.name).strip().partition(";")[0]

@@ -13,14 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from pipeline.errors import TrainingFailed, UserError
+from pipeline.filesystem.outages import riding_out
 from pipeline.launch.hosts import Cluster, Host, output_of
 from pipeline.runtime.contract import (
     GAVE_UP,
     GRACE_SECONDS,
     INTERRUPTED,
     MISTAKE,
+    Ending,
     Orders,
     RankSettings,
     Report,
@@ -37,7 +40,7 @@ _LOG_LINES_SHOWN = 30
 class Node:
     def __init__(self, host: Host, orders: Orders, log: Path) -> None:
         self.host, self.orders, self.log = host, orders, log
-        with log.open("ab") as file:
+        with riding_out(lambda: log.open("ab"), log) as file:
             self._log_start = file.tell()
             self.process = subprocess.Popen(
                 [*host.command, "--launched"],
@@ -59,6 +62,9 @@ class Node:
     def report(self) -> Report | None:
         return Report.last_in(self._own_log())
 
+    def was_cancelled(self) -> bool:
+        return self.process.returncode == INTERRUPTED and self.report() == Report("cancel")
+
     def last_words(self) -> str:
         """Its report, or else the end of its log."""
         if report := self.report():
@@ -67,7 +73,7 @@ class Node:
         return "\n".join(lines[-_LOG_LINES_SHOWN:])
 
     def _own_log(self) -> str:
-        with self.log.open("rb") as file:
+        with riding_out(lambda: self.log.open("rb"), self.log) as file:
             file.seek(self._log_start)
             return file.read().decode(errors="replace")
 
@@ -80,8 +86,8 @@ class Supervisor:
     restarts: int
     caller_socket: str = ""
 
-    def run(self, stop_requested: threading.Event) -> bool:
-        """Gives True once training has finished and False if it was asked to stop. Raises if it failed."""
+    def run(self, stop_requested: threading.Event) -> Ending:
+        """Raises if the job failed."""
         for attempt in range(self.restarts + 1):
             with tempfile.TemporaryDirectory(prefix="yolov3-") as meeting:
                 nodes = self._start(meeting)
@@ -90,12 +96,12 @@ class Supervisor:
                 finally:
                     _stop(nodes)
             if any(node.process.returncode == 0 for node in nodes):
-                return True
+                return "finished"
             if mistaken := [node for node in nodes if node.process.returncode == MISTAKE]:
                 raise UserError(mistaken[0].last_words())
             statuses = {node.process.returncode for node in ended}
             if stop_requested.is_set() or INTERRUPTED in statuses:
-                return False
+                return "cancelled" if any(node.was_cancelled() for node in nodes) else "stopped"
             cause = _first_cause(ended, nodes)
             if statuses == {GAVE_UP} or attempt == self.restarts:
                 break
@@ -146,19 +152,31 @@ class Supervisor:
 
 
 def _ends_the_job(node: Node) -> bool:
-    return node.process.returncode in (0, MISTAKE) or (node.orders.hosts_endpoint and not node.host.is_local)
+    holds_the_rendezvous = node.orders.hosts_endpoint and not node.host.is_local
+    return node.process.returncode in (0, MISTAKE) or holds_the_rendezvous or node.was_cancelled()
 
 
 def _stop(nodes: list[Node]) -> None:
     for node in nodes:
         node.ask_to_stop()
     deadline = time.monotonic() + GRACE_SECONDS + 10
-    for node in nodes:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            node.process.wait(deadline - time.monotonic())
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(node.process.pid, signal.SIGKILL)  # A killed node leaves its agent behind.
-        node.process.wait()
+    try:
+        for node in nodes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                node.process.wait(deadline - time.monotonic())
+    finally:  # A second Ctrl-C comes here at once.
+        for node in nodes:
+            _kill(node)
+
+
+def _kill(node: Node) -> None:
+    if node.process.poll() is None:
+        with contextlib.suppress(psutil.Error):  # Workers have sessions of their own, and a stuck one would stay.
+            for descendant in psutil.Process(node.process.pid).children(recursive=True):
+                descendant.kill()
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(node.process.pid, signal.SIGKILL)  # A killed node leaves its agent behind.
+    node.process.wait()
 
 
 def _first_cause(ended: list[Node], nodes: list[Node]) -> str:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from pipeline.config.load import load_config
 from pipeline.errors import UserError
+from pipeline.filesystem.urls import secrets_aside
 from pipeline.launch.hosts import visible_gpus
 from pipeline.runtime.contract import GRACE_SECONDS, Orders, import_path_variable
 
@@ -28,6 +29,9 @@ def agent_command(orders: Orders, scratch: str) -> tuple[list[str], dict[str, st
         settings = replace(settings, store_dir=orders.endpoint)
     else:
         endpoint, meeting = orders.endpoint, f"is_host={int(orders.hosts_endpoint)}"
+    arguments, secrets = secrets_aside(orders.arguments)
+    # After a fault, some nodes wait here while others still use their time to save.
+    join_seconds = config.run.timeout_seconds + GRACE_SECONDS + 60
     variables = {
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
@@ -37,14 +41,15 @@ def agent_command(orders: Orders, scratch: str) -> tuple[list[str], dict[str, st
         "PYTHONSAFEPATH": "1",  # as -P, for the workers too
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # A new store for each attempt holds no dead worker's entries.
         **settings.as_variables(),
+        **secrets,
         **({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}),
     }
     command = [
         *(sys.executable, "-m", "pipeline.launch.agent", f"--nnodes={orders.nodes.least}:{orders.nodes.most}"),
         *(f"--nproc-per-node={max(1, gpus)}", f"--max-restarts={config.run.restarts}", f"--local-addr={address}"),
         *("--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--rdzv-id=yolov3", f"--log-dir={scratch}"),
-        f"--rdzv-conf={meeting},join_timeout={config.run.timeout_seconds},last_call_timeout={_LAST_CALL_SECONDS}",
-        *("-m", "pipeline", "train", *orders.arguments),
+        f"--rdzv-conf={meeting},join_timeout={join_seconds},last_call_timeout={_LAST_CALL_SECONDS}",
+        *("-m", "pipeline", "train", *arguments),
     ]
     return command, variables
 

@@ -26,12 +26,10 @@ def initialise(network: Network, model: ModelConfig, classes: list[str]) -> str:
         hint = " For a pretrained backbone, give model.weights or a timm/<name>." if model.pretrained else ""
         return f"Starting from random weights.{hint}"
 
-    path, renamed = Path(model.weights), ""
+    path = Path(model.weights)
     if is_model_file(model.weights):
-        card, parent = load_model(path, model.allowed_plugins)
+        _, parent = load_model(path, model.allowed_plugins)
         weights, loaded = parent.state_dict(), "the network in"
-        if (match := match_classes(card.classes, classes)) and match.differences:
-            renamed = f" Classes are matched by order, taking {', '.join(match.differences)}."
     else:
         layers = darknet_layers(model.name)
         count = covered_layers(layers, model.input_size, path, backbone_suffices=True)
@@ -46,7 +44,7 @@ def initialise(network: Network, model: ModelConfig, classes: list[str]) -> str:
     if kept or (is_model_file(model.weights) and isinstance(network.architecture.head, specs.AnchorFreeHead)):
         network.head.load_for_classes(_of_part(weights, "head"), kept)
     if len(kept) == len(classes):
-        return f"Loaded {loaded} {path}, with its head.{renamed}"
+        return f"Loaded {loaded} {path}, with its head."
     if kept:
         return f"Loaded {loaded} {path}, with its head for {len(kept)} of the {len(classes)} classes."
     return f"Loaded {loaded} {path}, with a new head for {len(classes)} classes."
@@ -58,7 +56,7 @@ def trained_classes(model: ModelConfig, classes: list[str]) -> dict[int, int]:
     if is_model_file(model.weights):
         known = read_header(path).card.classes
         if match := match_classes(known, classes):
-            return {index: source for source, index in enumerate(match.dataset_index)}
+            return {index: source for source, index in enumerate(match)}
         return shared_classes(known, classes)
     if not model.weights or model.head == "anchor-free":
         return {}

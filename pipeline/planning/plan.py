@@ -15,7 +15,7 @@ from pipeline.data.custom_augment import keeping_global_generators
 from pipeline.data.dataset import TrainDataset
 from pipeline.data.order import SampleOrder
 from pipeline.data.shard_reader import ShardSet
-from pipeline.data.splits import dataset_name, open_splits, with_shard_folders
+from pipeline.data.splits import dataset_name, open_splits, require_validation_boxes, with_shard_folders
 from pipeline.errors import UserError
 from pipeline.filesystem.files import file_sha256, fingerprint
 from pipeline.filesystem.urls import is_url
@@ -24,6 +24,7 @@ from pipeline.model.darknet.parts import has_darknet_form, join_layers
 from pipeline.model.names import describe, is_cfg
 from pipeline.model.shapes import largest_stride
 from pipeline.planning.choices import CPU_MODEL, Choices, Machine, applied, check_boxes_survive, choose, open_keys
+from pipeline.planning.missing_source import resume_without_source, runs_with_missing_source
 from pipeline.planning.model_design import checked_architecture, design_model
 from pipeline.planning.parent import inherited
 from pipeline.store.model_card import ModelCard
@@ -69,9 +70,8 @@ def train_dataset(shards: ShardSet, config: Config, stride: int) -> TrainDataset
     return TrainDataset(shards, order, total_steps, config.augment, config.model, stride)
 
 
-def check_without_work(config: Config) -> specs.Architecture:
-    """The checks that write nothing and take no time. Gives the network as its source describes it."""
-    data, model = config.data, config.model
+def _check_data_and_extras(config: Config) -> None:
+    data = config.data
     source = "" if data.train or data.source == GENERATED_SCENES else data.source
     for key, path in (("data.source", source), ("data.train", data.train), ("data.val", data.val)):
         if path and not is_url(path) and not Path(path).exists():
@@ -79,6 +79,12 @@ def check_without_work(config: Config) -> specs.Architecture:
     check_sinks(config.tracking)
     if config.augment.custom:
         import_object(config.augment.custom, "augment.custom")
+
+
+def check_without_work(config: Config) -> specs.Architecture:
+    """The checks that write nothing and take no time. Gives the network as its source describes it."""
+    _check_data_and_extras(config)
+    model = config.model
     stand_ins = {
         "model.name": CPU_MODEL if model.name == AUTO else model.name,
         "model.size": model.size or ModelConfig().size,
@@ -98,23 +104,27 @@ def preview(config: Config) -> str:
 def plan_run(config: Config, recipe: str, machine: Machine) -> Plan:
     """The quick checks come first, then the dataset is sharded if it needs to be."""
     check_ranks(config, machine.ranks)
-    source_network, name = check_without_work(config), dataset_name(config.data)
-    config = dataclasses.replace(config, data=with_shard_folders(config.data))
-    train, val = open_splits(config.data)
-    if not len(train.box_sizes()):
-        raise UserError(f"{train.folder} has no boxes to learn from. Check the labels that it was sharded from.")
+    stem = f"runs/{dataset_name(config.data)}-{Path(recipe).stem}"
+    if started := runs_with_missing_source(config, stem):
+        _check_data_and_extras(config)
+        sharded, train, val = _with_data(config)
+        if resumed := resume_without_source(sharded, _data_inputs(train, val), started):
+            check_ranks(resumed.config, machine.ranks)
+            return Plan(resumed.config, train, val, resumed.card, resumed.inputs, {})
+    source_network = check_without_work(config)
+    config, train, val = _with_data(config)
     choices = inherited(config, train.manifest.classes)
     config = applied(config, choices)
 
     # The folder follows from the request alone, so the same command finds the run on other hardware.
     inputs = _inputs(config, train, val, source_network)
-    run_dir = config.run.dir or f"runs/{name}-{Path(recipe).stem}-{_settings_hash(config, inputs)}"
+    run_dir = config.run.dir or f"{stem}-{_settings_hash(config, inputs)}"
     if (trial := sweep_trial()) and Path(run_dir).name != trial:  # A sweep may try the same settings twice.
         run_dir = str(Path(run_dir, trial))
     config, run = with_values(config, {"run.dir": run_dir}), RunFolder(Path(run_dir))
 
-    if resumed := _with_recorded_choices(config, inputs, run):
-        config = resumed
+    if as_started := _with_recorded_choices(config, inputs, run):
+        config = as_started
     else:
         choices |= choose(config, train, machine)
         config = applied(config, choices)
@@ -122,6 +132,8 @@ def plan_run(config: Config, recipe: str, machine: Machine) -> Plan:
     card = design_model(config, train)
     if not run.has_results():
         check_boxes_survive(config, train)
+        if config.data.val:
+            require_validation_boxes(val)
         _fetch_backbone(config, card)
     if config.augment.custom:
         _try_augmentation(
@@ -130,13 +142,25 @@ def plan_run(config: Config, recipe: str, machine: Machine) -> Plan:
     return Plan(config, train, val, card, inputs, choices)
 
 
+def _with_data(config: Config) -> tuple[Config, ShardSet, ShardSet]:
+    config = dataclasses.replace(config, data=with_shard_folders(config.data))
+    train, val = open_splits(config.data)
+    if not len(train.box_sizes()):
+        raise UserError(f"{train.folder} has no boxes to learn from. Check the labels that it was sharded from.")
+    return config, train, val
+
+
+def _data_inputs(train: ShardSet, val: ShardSet) -> dict[str, str]:
+    return {"data.train": content_name(train.fingerprint), "data.val": content_name(val.fingerprint)}
+
+
 def _inputs(config: Config, train: ShardSet, val: ShardSet, network: specs.Architecture) -> dict[str, str]:
-    digests = {"data.train": train.fingerprint, "data.val": val.fingerprint}
+    digests = {}
     if is_cfg(config.model.name):
         digests["model.name"] = fingerprint(join_layers(network) if has_darknet_form(network) else network)
     if config.model.weights:
         digests["model.weights"] = file_sha256(Path(config.model.weights))
-    return {key: content_name(digest) for key, digest in digests.items()}
+    return _data_inputs(train, val) | {key: content_name(digest) for key, digest in digests.items()}
 
 
 def _settings_hash(config: Config, inputs: dict[str, str]) -> str:

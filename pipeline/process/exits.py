@@ -5,7 +5,8 @@ import signal
 import traceback
 from collections.abc import Callable
 
-from pipeline.errors import LostPeer, TrainingFailed, UserError
+from pipeline.errors import LostPeer, Outage, TrainingFailed, UserError
+from pipeline.filesystem.outages import is_passing
 from pipeline.filesystem.urls import without_secrets
 from pipeline.runtime.contract import INTERRUPTED, MISTAKE, Report
 
@@ -22,7 +23,7 @@ def exit_status(command: Callable[[], int | None]) -> int:
         return 128 + signal.SIGPIPE
     except (UserError, TrainingFailed, OSError) as error:
         logger.error(message := as_message(error))
-        Report("mistake", message).leave_for_node()
+        Report("crash" if is_passing(error) else "mistake", message).leave_for_node()
         return MISTAKE
     except LostPeer as error:
         logger.error(f"Lost contact with another rank: {error}")
@@ -33,7 +34,8 @@ def exit_status(command: Callable[[], int | None]) -> int:
 
 
 def as_message(error: Exception) -> str:
-    if not isinstance(error, OSError):
+    if not isinstance(error, OSError) or isinstance(error, Outage):
         return without_secrets(str(error))
     where = f"{error.filename}: " if error.filename else ""
-    return without_secrets(f"{where}{error.strerror or error}. Check the path, its permissions and the free space.")
+    suspect = "the disk or the file server" if is_passing(error) else "the path, its permissions and the free space"
+    return without_secrets(f"{where}{error.strerror or error}. Check {suspect}.")

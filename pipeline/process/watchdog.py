@@ -4,15 +4,18 @@ import faulthandler
 import logging
 import os
 import threading
+from collections.abc import Callable
 
+from pipeline.filesystem.outages import is_riding_out
 from pipeline.runtime.contract import Report
 
 logger = logging.getLogger(__name__)
 
 
 class Watchdog:
-    def __init__(self, timeout_seconds: int, step: int) -> None:
+    def __init__(self, timeout_seconds: int, step: int, before_exit: Callable[[], None] = lambda: None) -> None:
         self._timeout_seconds, self._step, self._idle_seconds = timeout_seconds, step, 0
+        self._before_exit = before_exit
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
@@ -25,7 +28,7 @@ class Watchdog:
     def _watch(self) -> None:
         # Ticks are counted, not the clock, so that a job which a scheduler suspended wakes up unharmed.
         while not self._closed.wait(1):
-            self._idle_seconds += 1
+            self._idle_seconds = 0 if is_riding_out() else self._idle_seconds + 1
             if self._idle_seconds > self._timeout_seconds:
                 message = (
                     f"No step has finished in the {self._timeout_seconds} s since step {self._step}: a rank or its "
@@ -35,4 +38,5 @@ class Watchdog:
                 faulthandler.dump_traceback()
                 logger.error(message)
                 Report("crash", message).leave_for_node()
+                self._before_exit()
                 os._exit(1)

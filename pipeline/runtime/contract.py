@@ -29,7 +29,8 @@ YOLOV3 = [sys.executable, "-P", "-m", "pipeline"]
 _SETTINGS_VARIABLE = "YOLOV3_RANK_SETTINGS"
 _REPORT_MARK = "yolov3-report: "
 
-ReportKind = Literal["mistake", "crash", "killed", "stop"]
+Ending = Literal["finished", "stopped", "cancelled"]
+ReportKind = Literal["mistake", "crash", "killed", "stop", "cancel"]  # A person cancels, and a scheduler stops.
 
 
 class NodeCount(msgspec.Struct, frozen=True):

@@ -83,8 +83,11 @@ def _evaluate_run(run: RunFolder, options: Options, world: "World | None") -> in
     if evaluator.scored:
         print(scores_text(best))
     print(f"Best: AP {as_text(best['AP'])}, AP50 {as_text(best['AP50'])} at step {step}")
-    print(f"  model    {run.model_file('best')}\n  report   {run.report_file}")
-    print(f"  results  {run.result_dir(step) / METRICS}")
+    if evaluator.run.variant:
+        print(f"These are not the run's own settings or data, so its results stay.\n  model    {run.model_file(step)}")
+    else:
+        print(f"  model    {run.model_file('best')}\n  report   {run.report_file}")
+    print(f"  results  {evaluator.run.result_dir(step) / METRICS}")
     return 1 if evaluator.failures else _gate(best, options.min_ap)
 
 

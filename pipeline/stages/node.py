@@ -11,6 +11,7 @@ import threading
 import msgspec
 
 from pipeline.errors import UserError
+from pipeline.filesystem.outages import is_passing
 from pipeline.launch.torchrun import agent_command
 from pipeline.process.exits import as_message
 from pipeline.process.signals import stop_requests
@@ -27,7 +28,7 @@ def node(arguments: list[str], nodes: str, node_rank: int | None, endpoint: str 
     with stop_requests() as stop_requested:
         orders = Orders(arguments, NodeCount.parse(nodes), endpoint, node_rank == 0, host, gpus)
         status, report = _run_agent(orders, stop_requested)
-    if report:
+    if report and report.kind != "cancel":
         logger.error(f"A worker was killed by {report.text}." if report.kind == "killed" else report.text.rstrip())
     return status
 
@@ -44,6 +45,8 @@ def launched_node() -> int:
             status, report = _run_agent(orders, stop_requested)
         except (UserError, OSError) as error:
             status, report = MISTAKE, Report("mistake", as_message(error))
+            if is_passing(error):
+                status, report = os.EX_TEMPFAIL, Report("crash", report.text)
     if report:
         report.send_to_launcher()
     return status
@@ -59,7 +62,7 @@ def _run_agent(orders: Orders, stop_requested: threading.Event) -> tuple[int, Re
     with tempfile.TemporaryDirectory(prefix="yolov3-") as scratch:
         with _start_agent(*agent_command(orders, scratch)) as agent:
             while agent.poll() is None and not (
-                stop_requested.wait(0.05) or Report.left_in(scratch, "mistake", "stop")
+                stop_requested.wait(0.05) or Report.left_in(scratch, "mistake", "stop", "cancel")
             ):
                 pass
             agent.terminate()
@@ -68,8 +71,9 @@ def _run_agent(orders: Orders, stop_requested: threading.Event) -> tuple[int, Re
             return MISTAKE, mistake
         if not agent.returncode:
             return 0, None
-        report = Report.left_in(scratch, "crash", "killed")  # Also when stopped: another node may have ended first.
-        if stop_requested.is_set() or Report.left_in(scratch, "stop"):
+        # A cause is passed on also when stopped, since another node may have ended first.
+        report = Report.left_in(scratch, "cancel", "crash", "killed")
+        if stop_requested.is_set() or Report.left_in(scratch, "stop", "cancel"):
             return INTERRUPTED, report
         return 128 - agent.returncode if agent.returncode < 0 else GAVE_UP, report
 

@@ -16,7 +16,7 @@ from pipeline.filesystem.files import atomic_write
 from pipeline.imaging.images import SUFFIXES, BadImage
 from pipeline.inference.detector import Detections, Detector, Prepared
 from pipeline.inference.media import VideoFrame, is_video, media_files, no_media, open_video, video_frames
-from pipeline.inference.results import coco_rows
+from pipeline.inference.results import coco_columns
 from pipeline.runtime.parallel import map_ahead
 from pipeline.runtime.terminal import with_bar
 
@@ -37,7 +37,8 @@ def predict(detector: Detector, inputs: list[Path], out: Path) -> int:
         file.write(b"[")
         for found in results:
             origin = {"file": str(found.file)} | ({} if found.frame is None else {"frame": found.frame})
-            for class_id, bbox, score in coco_rows(found):
+            columns = (column.tolist() for column in (found.class_ids, *coco_columns(found)))
+            for class_id, bbox, score in zip(*columns, strict=True):
                 kind = {"name": detector.classes[class_id], "category_id": detector.card.category_ids[class_id]}
                 file.write(b",\n" if count else b"\n")
                 file.write(msgspec.json.encode(origin | kind | {"bbox": bbox, "score": score}))
@@ -102,16 +103,16 @@ def _video(detector: Detector, source: Path, target: Path, unreadable: list[Path
     waiting: deque[np.ndarray] = deque()  # frames that the detector has taken and not yet answered
 
     def frames() -> Iterator[VideoFrame]:
-        for frame in video_frames(source, capture):
-            waiting.append(frame.pixels)
-            yield frame
+        try:
+            for frame in video_frames(source, capture):
+                waiting.append(frame.pixels)
+                yield frame
+        except BadImage as error:
+            logger.error(f"{error}. What cannot be read is left out.")
+            unreadable.append(source)
 
     results = detector.stream(frames())
-    try:
-        first = next(results)
-    except BadImage as error:
-        logger.error(f"{error}. It is left out.")
-        unreadable.append(source)
+    if (first := next(results, None)) is None:
         return
     with atomic_write(target) as draft:
         rate, length = capture.get(cv2.CAP_PROP_FPS) or 25, int(capture.get(cv2.CAP_PROP_FRAME_COUNT))

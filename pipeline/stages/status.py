@@ -8,8 +8,9 @@ from pipeline.errors import UserError
 from pipeline.model.names import describe
 from pipeline.runtime.terminal import table_text
 from pipeline.store.model_card import read_header
+from pipeline.store.provenance import Provenance
 from pipeline.store.results import as_text, best_step, run_results
-from pipeline.store.run_folder import Provenance, RunFolder, identity
+from pipeline.store.run_folder import RunFolder, identity
 from pipeline.tracking.metrics_log import read_rows
 
 logger = logging.getLogger(__name__)

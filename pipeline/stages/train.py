@@ -14,6 +14,7 @@ from pipeline.runtime.contract import INTERRUPTED, RankSettings
 from pipeline.runtime.distributed import join_world
 from pipeline.training.memory import explaining_short_memory
 from pipeline.training.recorder import Recorder
+from pipeline.training.saver import Saver
 from pipeline.training.setup import create_rank_loader
 from pipeline.training.start import announce, claim_run, record_run
 from pipeline.training.time_budget import steps_for_budget
@@ -26,7 +27,8 @@ def train(config: Config, recipe: str) -> int:
     exit_with_parents()
     keep_freed_memory()
     timeout = config.run.timeout_seconds
-    with join_world(config.train.device, timedelta(seconds=2 * timeout)) as world, ExitStack() as resources:
+    longest_wait = timedelta(seconds=2 * timeout, minutes=config.data.outage_minutes)
+    with join_world(config.train.device, longest_wait) as world, ExitStack() as resources:
         on_step = None
         if world.is_main and (address := RankSettings.current().caller_socket):
             resources.enter_context(logging_to(caller := CallerLink(address)))
@@ -37,7 +39,7 @@ def train(config: Config, recipe: str) -> int:
         if plan.needs_timing:
             with closing(Watchdog(timeout, 0)) as watchdog:
                 plan = plan.with_choices({"train.steps": steps_for_budget(plan, world, watchdog.step_done)})
-        provenance, first_step = record_run(plan, world), checkpoint.step if checkpoint else 0
+        provenance, first_step = record_run(plan, checkpoint, world)
         if first_step == provenance.total_steps:
             logger.info(f"{plan.run.path} has finished its {first_step} steps already.")
             return 0
@@ -48,9 +50,17 @@ def train(config: Config, recipe: str) -> int:
         if world.is_main:
             announce(trainer)
             recorder = resources.enter_context(closing(Recorder(plan, provenance, first_step)))
+        saver = Saver(plan, trainer.state, world, recorder, first_step)
         with stop_requests() as stop_requested:
-            with closing(Watchdog(timeout, first_step)) as watchdog:
-                trainer.train(batches, recorder, Hooks(watchdog.step_done, stop_requested.is_set, on_step))
+            with closing(Watchdog(timeout, first_step, before_exit=saver.rescue)) as watchdog:
+                try:
+                    hooks = Hooks(watchdog.step_done, stop_requested.is_set, on_step)
+                    is_done = trainer.train(batches, saver, recorder, hooks)
+                except Exception:
+                    saver.rescue()
+                    raise
+            if recorder:
+                recorder.outcome = "finished" if is_done else "killed" if stop_requested.cancelled_at else "preempted"
             resources.close()  # W&B may take a while to finish, and a signal must not cut that short.
         if trainer.step < trainer.total_steps:
             logger.info(f"Stopped at step {trainer.step}. The same command resumes.")

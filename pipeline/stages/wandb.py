@@ -1,12 +1,17 @@
 """`yolov3 dashboard` and `yolov3 sync`: the commands that need a W&B account."""
 
-import subprocess
-import sys
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, get_args
 
 from pipeline.errors import UserError, missing_extra
+from pipeline.evaluation.upload import send_results
+from pipeline.filesystem.locks import locked
+from pipeline.store.results import run_results
 from pipeline.store.run_folder import RunFolder
-from pipeline.tracking.wandb_sink import import_wandb, project_name
+from pipeline.tracking.metrics_log import read_rows
+from pipeline.tracking.sinks import wandb_run_of
+from pipeline.tracking.wandb_sink import Job, Outcome, finish, import_wandb, project_name, send_rows
 
 
 def create_dashboard(entity: str | None, project: str | None) -> None:
@@ -23,22 +28,44 @@ def create_dashboard(entity: str | None, project: str | None) -> None:
         ) from None
 
 
-def sync(run: RunFolder, dry_run: bool) -> int:
-    """W&B sends the segments of a resumed run in order, and passes over those that it has."""
-    segments = sorted(run.path.resolve().glob("wandb/*run-*"))
-    if not segments:
+def sync(run: RunFolder, dry_run: bool) -> None:
+    """From the run's own files, and not from W&B's segments: the server may have any part of those already."""
+    if not any(run.path.glob("wandb/*run-*")):
         raise UserError(f"{run.path} has no W&B runs. Name a run folder that was trained with tracking on.")
-    if not dry_run:
-        _logged_in()
-    # An online segment may have ended while the server was down. One that is still being written must be left.
-    online = [] if run.state(run.read_config()[1].total_steps) == "training" else ["--include-online"]
-    return subprocess.call(
-        [sys.executable, "-m", "wandb", "sync", "--dry-run" if dry_run else "--yes", *online, *segments]
-    )
+    (config, provenance), rows, results = run.read_config(), read_rows(run.metrics_file), run_results(run)
+    if (state := run.state(provenance.total_steps)) == "training":
+        print(f"{run.path} is training, so its rows are left for a later sync.")  # Ours would end its W&B run.
+        rows = []
+    if dry_run:
+        print(f"Of {len(rows):,} rows of metrics and {len(results):,} results, those that W&B lacks would be sent.")
+        return
+    wandb, outcome = _logged_in(), "finished" if state == "finished" else _outcome(run)
+
+    def send(job: Job, work: Callable[[Any], int], outcome: Outcome) -> int:
+        wanted = wandb_run_of(config, provenance, run, job)
+        with wanted.staging_in_run_folder():
+            count = work(opened := wanted.open("online"))
+            finish(opened, outcome)
+        return count
+
+    try:
+        with locked(run.reporter_lock, wait=True):
+            sent_rows = send("train", partial(send_rows, rows), outcome) if rows else 0
+            sent = send("eval", partial(send_results, run, results, [], config.tracking), "finished") if results else 0
+    except (wandb.Error, TimeoutError) as error:
+        raise UserError(f"W&B did not take the run: {error}. Check the network and `wandb login`.") from None
+    print(f"Sent {sent_rows:,} rows of metrics and {sent:,} results that W&B lacked.")
+
+
+def _outcome(run: RunFolder) -> Outcome:
+    """A trainer that was killed could not write one."""
+    written = run.outcome_file.read_text() if run.outcome_file.exists() else ""
+    return next((outcome for outcome in get_args(Outcome) if outcome == written), "failed")
 
 
 def _logged_in() -> Any:
     wandb = import_wandb()
+    wandb.setup(wandb.Settings(silent=True))  # It would warn of each row that the server has already.
     if not wandb.login(prompt=False, verify=False):
         raise UserError("You are not logged in to W&B, or WANDB_MODE is offline. Run: wandb login")
     return wandb

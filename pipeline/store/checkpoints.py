@@ -1,36 +1,38 @@
-"""torch.distributed.checkpoint folders. Each rank copies its share, then writes it in the background.
+"""Sharded checkpoints. Each rank copies its share, then writes it in the background as safetensors files.
 
-`dcp.async_save` pauses training 1.8 times as long (benchmarks/bench_pauses.py).
+torch's `dcp.async_save` pauses training 1.8 times as long (benchmarks/bench_pauses.py), and its format is a pickle.
 """
 
+import dataclasses
+import hashlib
 import logging
 import shutil
 import time
-import warnings
-from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterator
+from concurrent import futures
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import safetensors.torch
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from pipeline.errors import UserError
 from pipeline.filesystem.files import STAGING_PREFIX, file_sha256, flush_to_disk, read_json, require_version, write_json
+from pipeline.filesystem.outages import OUTAGE_MINUTES, is_passing, riding_out
 from pipeline.model.darknet.parts import Origins, by_part
-from pipeline.runtime.distributed import World, means_lost_peer
-from pipeline.store.model_card import ModelCard, parse_card
-from pipeline.store.run_folder import steps_in
+from pipeline.runtime.distributed import World
+from pipeline.store.dcp_reader import read_dcp
+from pipeline.store.model_card import SUFFIX, ModelCard, parse_card
+from pipeline.store.run_folder import NO_CHECKPOINT_YET, steps_in
 
 logger = logging.getLogger(__name__)
 
 VERSION = 2
 _RECORD = "checkpoint.json"
-
-warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+_FILE_BYTES = 32 * 2**20  # A file is put together in memory, and holds the training thread up meanwhile.
 
 
 class _Record(msgspec.Struct):
@@ -44,11 +46,12 @@ class Checkpoint(NamedTuple):
     path: Path
     step: int
     card: ModelCard  # A resumed run takes its network from here and does not design it again.
-    origins: Origins | None  # of version 1, whose tensors have other names
+    origins: Origins | None  # of version 1, whose tensors have other names and another format
+    files: list[str]
 
 
 def newest_checkpoint(folder: Path) -> Checkpoint | None:
-    """The newest one that is whole. Hashes are checked before anything in it is unpickled."""
+    """The newest one that is whole."""
     steps = steps_in(folder)
     for step in reversed(steps):
         path = folder / f"step-{step}"
@@ -60,45 +63,44 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
         if whole and record.step == step:
             require_version(record.version, VERSION, path)
             with suppress(msgspec.ValidationError, LookupError):
-                return Checkpoint(path, step, *parse_card(record.card, record.version))
+                return Checkpoint(path, step, *parse_card(record.card, record.version), list(record.sha256))
         logger.warning(f"{path} is damaged, and is passed over.")
     if steps:
-        raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or delete that folder to start again.")
+        raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or choose another run.dir.")
     return None
 
 
 def load_checkpoint(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
     """Fill `tensors` in place. Each rank reads everything, so the world may have another size than the writer's."""
-    reader = dcp.FileSystemReader(checkpoint.path)
-    stored_as = {name: name for name in reader.read_metadata().state_dict_metadata}
     if checkpoint.origins:
-        stored_as = by_part(stored_as, checkpoint.origins)
-    # The library would pass over a stored key that we do not ask for.
-    if unmatched := sorted(tensors.keys() ^ stored_as.keys()):
+        stored = by_part(read_dcp(checkpoint.path), checkpoint.origins)
+    else:
+        files = (safetensors.torch.load((checkpoint.path / name).read_bytes()) for name in checkpoint.files)
+        stored = {name: tensor for file in files for name, tensor in file.items()}
+    wanted, found = ({(name, tensor.shape) for name, tensor in side.items()} for side in (tensors, stored))
+    if unmatched := sorted(wanted ^ found):
         raise UserError(
-            f"{reader.path} does not fit this model and optimizer: {len(unmatched)} tensors, such as {unmatched[0]}, "
-            "are on one side only. Resume with the library versions in the run's config.yaml."
+            f"{checkpoint.path} does not fit this model and optimizer: {len(unmatched)} tensors, such as "
+            f"{unmatched[0][0]}, are on one side only. Resume with the library versions in the run's config.yaml."
         )
-    loaded = {stored_as[name]: tensor for name, tensor in tensors.items()}
-    dcp.load(loaded, storage_reader=reader, no_dist=True)
-    for name, tensor in tensors.items():  # Two may share a stored one.
-        tensor.copy_(loaded[stored_as[name]])
+    for name, tensor in tensors.items():
+        tensor.detach().copy_(stored[name])
 
 
 class CheckpointWriter:
-    def __init__(self, folder: Path, keep: int, card: ModelCard, world: World) -> None:
-        self._folder, self._keep, self._card, self._world = folder, keep, card, world
-        self._group = world.new_cpu_group()
+    def __init__(self, folder: Path, card: ModelCard, world: World, outage_minutes: float = OUTAGE_MINUTES) -> None:
+        self._folder, self._card, self._outage_minutes = folder, card, outage_minutes
+        self._world = dataclasses.replace(world, control=world.new_cpu_group())
         self._copies: dict[str, Tensor] = {}
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+        self._thread = futures.ThreadPoolExecutor(1, "checkpoint")
+        self._writing: futures.Future[None] | None = None
         self._saved_at = time.monotonic()
 
     @property
     def minutes_since_save(self) -> float:
         return (time.monotonic() - self._saved_at) / 60
 
-    def save(self, step: int, tensors: dict[str, Tensor], from_main: Collection[str] = ()) -> None:
+    def save(self, step: int, tensors: dict[str, Tensor], keep: int, from_main: Collection[str] = ()) -> None:
         """Return once the tensors may change again. They are equal on all ranks, but for those named in `from_main`."""
         self.wait()
         on_gpu = self._world.device.type == "cuda"
@@ -107,18 +109,16 @@ class CheckpointWriter:
                 self._copies[name] = torch.empty_like(tensors[name], device="cpu", pin_memory=on_gpu)
             self._copies[name].copy_(tensors[name].detach(), non_blocking=on_gpu)
         if on_gpu:
-            torch.cuda.synchronize()
-        self._writing, self._saved_at = self._thread.submit(self._write, step), time.monotonic()
+            torch.cuda.synchronize(self._world.device)
+        self._writing, self._saved_at = self._thread.submit(self._write, step, keep), time.monotonic()
 
     def wait(self) -> None:
         """Return once the last checkpoint is on disk, or raise why it is not."""
-        writing, self._writing = self._writing, None
-        if writing is not None:
-            writing.result()
+        if self._writing is not None:
+            self._writing.result()
 
-    def raise_if_failed(self) -> None:
-        if self._writing is not None and self._writing.done():
-            self.wait()
+    def is_idle(self, within_seconds: float = 0) -> bool:
+        return self._writing is None or bool(futures.wait([self._writing], within_seconds).done)
 
     def _own_share(self, tensors: dict[str, Tensor], from_main: Collection[str]) -> list[str]:
         """Largest first, each to the rank that has least so far."""
@@ -129,34 +129,54 @@ class CheckpointWriter:
             own += [name] if rank == self._world.rank else []
         return own
 
-    def _write(self, step: int) -> None:
-        draft = self._folder / f"{STAGING_PREFIX}step-{step}"
+    def _write(self, step: int, keep: int) -> None:
+        """Every rank learns of any rank's error, so they all try again together."""
+        world, draft = self._world, self._folder / f"{STAGING_PREFIX}step-{step}-by-{self._world.size}"
+
+        def one_try() -> None:
+            hashes = dict(entry for share in world.on_each(lambda: list(self._write_share(draft))) for entry in share)
+            world.on_main(lambda: self._commit(draft, _Record(VERSION, step, msgspec.to_builtins(self._card), hashes)))
+
         try:
-            # Copying ahead is for tensors on a GPU, and would wait for the training kernels.
-            writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
-            dcp.save(self._copies, storage_writer=writer, process_group=self._group, no_dist=self._group is None)
-            if self._world.is_main:
-                self._commit(draft, step)
-        except (dcp.CheckpointException, OSError) as error:
+            riding_out(one_try, self._folder, self._outage_minutes)
+        except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
-            cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
-            if means_lost_peer(cause):
-                raise cause from None
+            if is_passing(error):
+                raise
             raise UserError(
-                f"The checkpoint of step {step} could not be written to {self._folder}: {cause}. Earlier ones are "
+                f"The checkpoint of step {step} could not be written to {self._folder}: {error}. Earlier ones are "
                 "intact. Check the free space and permissions there, then run the same command to resume."
             ) from None
+        if world.is_main:
+            riding_out(lambda: self._keep_newest(keep), self._folder, self._outage_minutes)
 
-    def _commit(self, draft: Path, step: int) -> None:
-        hashes = {path.name: file_sha256(path) for path in sorted(draft.iterdir())}
-        write_json(draft / _RECORD, _Record(VERSION, step, msgspec.to_builtins(self._card), hashes))
+    def _write_share(self, draft: Path) -> Iterator[tuple[str, str]]:
+        """Gives each file's name and hash."""
+        files: dict[int, list[str]] = {}
+        start = 0
+        for name, tensor in self._copies.items():
+            files.setdefault(start // _FILE_BYTES, []).append(name)
+            start += tensor.nbytes
+        draft.mkdir(parents=True, exist_ok=True)
+        for number, names in enumerate(files.values()):
+            content = safetensors.torch.save({name: self._copies[name].contiguous() for name in names})
+            (path := draft / f"rank-{self._world.rank}-{number}{SUFFIX}").write_bytes(content)
+            flush_to_disk(path)
+            yield path.name, hashlib.sha256(content).hexdigest()
+
+    def _commit(self, draft: Path, record: _Record) -> None:
+        write_json(draft / _RECORD, record)
         # One at this step or later can only be a damaged one that the resume passed over.
-        self._remove([found for found in steps_in(self._folder) if found >= step])
-        draft.rename(self._folder / f"step-{step}")
+        self._remove([found for found in steps_in(self._folder) if found >= record.step])
+        draft.rename(self._folder / f"step-{record.step}")
         flush_to_disk(self._folder)
-        self._remove(steps_in(self._folder)[: -self._keep])
+
+    def _keep_newest(self, count: int) -> None:
+        (self._folder / NO_CHECKPOINT_YET).unlink(missing_ok=True)
+        self._remove(steps_in(self._folder)[:-count])
 
     def _remove(self, steps: list[int]) -> None:
         for step in steps:
             # Renamed first, so that being killed here leaves no half of a checkpoint under its own name.
-            shutil.rmtree((self._folder / f"step-{step}").rename(self._folder / f"{STAGING_PREFIX}old-{step}"))
+            old = self._folder / f"{STAGING_PREFIX}old-{step}-{time.time_ns()}"
+            shutil.rmtree((self._folder / f"step-{step}").rename(old), ignore_errors=True)

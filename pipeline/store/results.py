@@ -1,12 +1,13 @@
 """The results in a run folder. Each names what it measured, so a change to any of that voids it."""
 
 import contextlib
+import re
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.schema import EvalConfig
+from pipeline.config.schema import AUTO, EvalConfig
 from pipeline.errors import UserError
-from pipeline.filesystem.files import read_json
+from pipeline.filesystem.files import fingerprint, read_json
 from pipeline.store.model_card import read_header
 from pipeline.store.run_folder import RunFolder
 
@@ -18,7 +19,22 @@ Result = dict[str, Any]
 
 def conditions(data_fingerprint: str, settings: EvalConfig) -> Result:
     names = "conf", "iou", "max_detections", "size", "tile_scale", "tile_overlap"
-    return {"data_fingerprint": data_fingerprint} | {name: getattr(settings, name) for name in names}
+    given = {
+        "data_fingerprint": data_fingerprint,
+        "precision": None if settings.precision == AUTO else settings.precision,
+    }
+    return given | {name: getattr(settings, name) for name in names}
+
+
+def variant_name(measured: Result, own: Result) -> str:
+    """How some conditions differ from a run's own, as `conf=0.5,size=640x480`. Empty if they do not."""
+
+    def text(key: str, value: Any) -> str:
+        if key == "data_fingerprint":
+            return f"data={fingerprint(value)[:8]}"
+        return f"{key}=" + re.sub(r"[^\w.+-]+", "x", AUTO if value is None else str(value).strip("[]"))
+
+    return ",".join(text(key, measured.get(key)) for key in own if measured.get(key) != own[key])
 
 
 def of_model(model: Path) -> Result:

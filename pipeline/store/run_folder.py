@@ -1,10 +1,7 @@
 """The layout of a run folder, and the rule that it holds one experiment, trained by one job at a time."""
 
-import importlib.metadata
-import platform
 import re
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,32 +10,28 @@ from typing import Any, Literal
 
 import msgspec
 
-import pipeline
 from pipeline.config.load import PROVENANCE, load_config, read_yaml, to_yaml
 from pipeline.config.schema import Config, settings
 from pipeline.errors import UserError
-from pipeline.filesystem.files import file_sha256, fingerprint, remove_drafts, require_version, write_bytes
+from pipeline.filesystem.files import read_json, remove_drafts, require_version, write_bytes
 from pipeline.filesystem.locks import is_locked, locked
 from pipeline.store.model_card import SUFFIX
+from pipeline.store.provenance import VERSION, Provenance
 
-VERSION = 2
-_LIBRARIES = ("torch", "torchvision", "timm", "webdataset", "numpy", "pillow", "omegaconf", "wandb", "hotcoco")
+# It lies among the checkpoints until there is one, and so tells an early kill from their deletion.
+NO_CHECKPOINT_YET = ".none-yet"
 
 
-class Provenance(msgspec.Struct):
-    version: int
-    run_id: str
-    total_steps: int
-    code: str
-    libraries: dict[str, str]
-    inputs: dict[str, str]  # for each setting that names a file or folder, a hash of what it held
-    network: str = ""  # in words
-    chosen: dict[str, str] = {}  # for each setting that was chosen for the user, the reason
+class HeldOutImage(msgspec.Struct):
+    image_id: int | str
+    file_name: str
+    position: int | None = None  # in the shards; version 1 held out the last images, and did not record it
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    variant: str = ""  # names the results of other settings than the run's own
 
     @property
     def config_file(self) -> Path:
@@ -55,6 +48,15 @@ class RunFolder:
     @property
     def models_dir(self) -> Path:
         return self.path / "models"
+
+    @property
+    def holdout_file(self) -> Path:
+        return self.path / "holdout.json"
+
+    @property
+    def outcome_file(self) -> Path:
+        """How the last trainer ended, if it could say."""
+        return self.path / ".outcome"
 
     @property
     def batch_picture(self) -> Path:
@@ -74,7 +76,7 @@ class RunFolder:
         return self.path / ".reporter.lock"
 
     def scorer_lock(self, step: int) -> Path:
-        return self.path / "eval" / f".step-{step}.lock"
+        return self.path / "eval" / self.variant / f".step-{step}.lock"
 
     def state(self, total_steps: int) -> Literal["training", "finished", "stopped"]:
         if is_locked(self.trainer_lock):
@@ -86,13 +88,22 @@ class RunFolder:
         return self.models_dir / (f"step-{name}{SUFFIX}" if isinstance(name, int) else f"{name}{SUFFIX}")
 
     def result_dir(self, step: int) -> Path:
-        return self.path / "eval" / f"step-{step}"
+        return self.path / "eval" / self.variant / f"step-{step}"
 
     def model_steps(self) -> list[int]:
         return steps_in(self.models_dir, SUFFIX)
 
     def has_results(self) -> bool:
         return any(any(folder.glob("[!.]*")) for folder in (self.checkpoints_dir, self.models_dir))
+
+    def has_lost_checkpoints(self) -> bool:
+        none_yet = (self.checkpoints_dir / NO_CHECKPOINT_YET).exists()
+        return bool(self.model_steps()) and not steps_in(self.checkpoints_dir) and not none_yet
+
+    def held_out_positions(self) -> list[int]:
+        """Empty for a run of version 1."""
+        images = read_json(self.holdout_file, list[HeldOutImage], "a list of held-out images")
+        return [image.position for image in images if image.position is not None]
 
     def read_config(self) -> tuple[Config, Provenance]:
         if not self.config_file.is_file():
@@ -103,8 +114,7 @@ class RunFolder:
             provenance = msgspec.convert(recorded, Provenance)
         except (KeyError, TypeError, msgspec.ValidationError):
             raise UserError(f"{self.config_file} was not written by a run. Choose another run folder.") from None
-        # Version 1 had no tiles.
-        return load_config(str(self.config_file), ["model.tile_scale=0"] * (provenance.version == 1)), provenance
+        return load_config(str(self.config_file), will_import=False), provenance
 
     def check_resumable(self, config: Config, inputs: dict[str, str]) -> Provenance | None:
         """Refuse to mix this experiment with another one here. Gives the record of the run that it continues."""
@@ -117,6 +127,11 @@ class RunFolder:
         if changes and has_results:
             raise UserError(
                 f"{self.path} holds a run with other settings or data:{''.join(changes)}\nRestore them to resume it, "
+                f"or choose another run.dir. To train on from its weights, add model.weights={self.model_file('last')}."
+            )
+        if self.has_lost_checkpoints() and not self.model_file(provenance.total_steps).exists():
+            raise UserError(
+                f"{self.path} is unfinished and has no checkpoint left, so it cannot resume. Restore its checkpoints, "
                 f"or choose another run.dir. To train on from its weights, add model.weights={self.model_file('last')}."
             )
         return None if changes else provenance
@@ -134,16 +149,13 @@ class RunFolder:
                     remove_drafts(self.models_dir)
             yield
 
-    def record(
-        self, config: Config, inputs: dict[str, str], total_steps: int, network: str, chosen: dict[str, str]
-    ) -> Provenance:
+    def record(self, config: Config, new: Provenance, steps_done: int) -> Provenance:
         """Write config.yaml. Only the holder of the run may."""
-        earlier = self.check_resumable(config, inputs)
-        run_id, chosen = (earlier.run_id, earlier.chosen) if earlier else (f"r{uuid.uuid4().hex[:11]}", chosen)
-        provenance = Provenance(
-            VERSION, run_id, total_steps, code_version(), _library_versions(), inputs, network, chosen
-        )
+        earlier = self.check_resumable(config, new.inputs)
+        provenance = earlier.continued_by(new, steps_done) if earlier else new
         write_bytes(self.config_file, to_yaml(config, msgspec.to_builtins(provenance)).encode())
+        if not steps_done:
+            write_bytes(self.checkpoints_dir / NO_CHECKPOINT_YET, b"")
         return provenance
 
     def forget_result(self, step: int) -> None:
@@ -163,13 +175,3 @@ def steps_in(folder: Path, suffix: str = "") -> list[int]:
     """The N of each step-N in a folder, in rising order."""
     names = (re.fullmatch(rf"step-(\d+){re.escape(suffix)}", path.name) for path in folder.glob("step-*"))
     return sorted(int(name[1]) for name in names if name)
-
-
-def code_version() -> str:
-    """The release and a hash of the source, which tells edited checkouts apart and needs no git."""
-    sources = sorted(Path(pipeline.__file__).parent.rglob("*.py"))
-    return f"{pipeline.__version__}+{fingerprint([file_sha256(path) for path in sources])[:12]}"
-
-
-def _library_versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in _LIBRARIES}

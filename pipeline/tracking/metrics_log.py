@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from pipeline.filesystem.files import flush_to_disk, write_bytes
+from pipeline.filesystem.outages import is_passing
 
 Row = dict[str, float]
 LOSS_TERMS = ("box", "x", "y", "w", "h", "objectness", "class")  # Each loss has some of these.
@@ -26,12 +27,27 @@ class MetricsLog:
     def __init__(self, path: Path, resumed_step: int) -> None:
         """Rows past `resumed_step` are dropped, since those steps are about to be taken again."""
         self._path = path
-        kept = [row for row in read_rows(path) if row["step"] <= resumed_step]
-        write_bytes(path, msgspec.json.Encoder().encode_lines(kept))
+        self._lines = [msgspec.json.encode(row) + b"\n" for row in read_rows(path) if row["step"] <= resumed_step]
+        self._is_behind = True
+        self.flush_to_disk()
 
     def append(self, row: Row) -> None:
-        with self._path.open("ab") as file:
-            file.write(msgspec.json.encode(row) + b"\n")
+        """While the disk is away, rows wait for the next flush."""
+        self._lines.append(msgspec.json.encode(row) + b"\n")
+        try:
+            if self._is_behind:
+                self.flush_to_disk()
+            else:
+                with self._path.open("ab") as file:
+                    file.write(self._lines[-1])
+        except OSError as error:
+            self._is_behind = True
+            if not is_passing(error):
+                raise
 
     def flush_to_disk(self) -> None:
+        if self._is_behind:  # The file may end in half a row.
+            write_bytes(self._path, b"".join(self._lines))
+        self._is_behind = True
         flush_to_disk(self._path)
+        self._is_behind = False

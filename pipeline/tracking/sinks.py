@@ -7,9 +7,10 @@ import msgspec
 from pipeline.config.load import shareable
 from pipeline.config.schema import Config, TrackingConfig
 from pipeline.errors import missing_extra
-from pipeline.store.run_folder import Provenance, RunFolder
+from pipeline.store.provenance import Provenance
+from pipeline.store.run_folder import RunFolder
 from pipeline.tracking.metrics_log import Row
-from pipeline.tracking.wandb_sink import Job, WandbSink
+from pipeline.tracking.wandb_sink import Job, Outcome, WandbRun, WandbSink
 
 
 def check_sinks(tracking: TrackingConfig) -> None:
@@ -17,11 +18,15 @@ def check_sinks(tracking: TrackingConfig) -> None:
         raise missing_extra("tracking.tensorboard=true", "tensorboard")
 
 
+def wandb_run_of(config: Config, provenance: Provenance, run: RunFolder, job: Job) -> WandbRun:
+    described = shareable(config) | {"provenance": msgspec.to_builtins(provenance)}
+    return WandbRun(config.tracking, run.path.resolve(), provenance.run_id, described, job)
+
+
 class Sinks:
     def __init__(self, config: Config, provenance: Provenance, run: RunFolder, job: Job, resumed_step: int = 0) -> None:
         check_sinks(config.tracking)
-        described = shareable(config) | {"provenance": msgspec.to_builtins(provenance)}
-        self.wandb = WandbSink(config.tracking, run.path.resolve(), provenance.run_id, described, job)
+        self.wandb = WandbSink(wandb_run_of(config, provenance, run, job))
         self._board = None
         if config.tracking.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -30,13 +35,12 @@ class Sinks:
             purge_step = resumed_step + 1 if job == "train" else None
             self._board = SummaryWriter(run.path / "tensorboard" / job, purge_step=purge_step, max_queue=1000)
 
-    def log(self, row: Row) -> None:
-        self.wandb.log(row)
+    def log_to_tensorboard(self, row: Row) -> None:
         if self._board:
             for name in row.keys() - {"step"}:
                 self._board.add_scalar(name, row[name], row["step"])
 
-    def close(self) -> None:
+    def close(self, outcome: Outcome = "finished") -> None:
         if self._board:
             self._board.close()
-        self.wandb.close()
+        self.wandb.close(outcome)

@@ -13,7 +13,8 @@ from pipeline.errors import UserError
 from pipeline.planning.plan import Plan
 from pipeline.runtime.contract import RankSettings
 from pipeline.runtime.distributed import World
-from pipeline.store.run_folder import code_version, content_name, identity
+from pipeline.store.provenance import code_version
+from pipeline.store.run_folder import content_name, identity
 
 _VISIBLE_WITHIN_SECONDS = 10  # A network file system may take a moment to show a new file.
 

@@ -19,16 +19,20 @@ def clip_gradients(state: TrainState, max_norm: float) -> Tensor:
     return norm
 
 
-def is_sound(state: TrainState, world: World, step: int, is_last: bool, check_weights: bool) -> bool:
-    """Whether the state may be saved. One skipped step is a bad batch, or fp16 finding its scale. More is the end."""
-    skipped = int(state.skipped_in_a_row)
-    if skipped >= (2 if is_last else MAX_SKIPPED_STEPS):
-        cause = f"the {skipped} steps up to step {step} had non-finite gradients"
-    elif check_weights and world.any(not state.has_finite_weights())[0]:
-        cause = f"the weights are not finite at step {step}"
-    else:
-        return is_last or not skipped
-    raise UserError(
+def require_few_skips(state: TrainState, step: int, is_last: bool) -> None:
+    """One skipped step is a bad batch, or fp16 finding its scale. Many in a row are the end."""
+    if (skipped := int(state.skipped_in_a_row)) >= (2 if is_last else MAX_SKIPPED_STEPS):
+        raise _diverged(f"the {skipped} steps up to step {step} had non-finite gradients")
+
+
+def require_sound_state(state: TrainState, world: World, step: int) -> None:
+    require_few_skips(state, step, is_last=False)
+    if world.any(not state.has_finite_weights())[0]:
+        raise _diverged(f"the weights are not finite at step {step}")
+
+
+def _diverged(cause: str) -> UserError:
+    return UserError(
         f"Training diverged: {cause}. Start a new run with a lower optimizer.lr or a longer schedule.warmup_steps."
     )
 
@@ -39,6 +43,9 @@ class RunningStatistics:
     def __init__(self, network: nn.Module) -> None:
         self._buffers = [buffer for name, buffer in network.named_buffers() if name.endswith(("_mean", "_var"))]
         self._before = torch.cat(self._buffers) if self._buffers else None
+
+    def restore(self) -> None:
+        self.restore_unless(torch.tensor(False))
 
     def restore_unless(self, step_was_taken: Tensor) -> None:
         if self._before is not None:

@@ -3,41 +3,67 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 from pipeline.config.schema import Config
+from pipeline.filesystem.outages import riding_out
 from pipeline.model.names import describe
 from pipeline.planning.choices import Machine
+from pipeline.planning.hold_out import with_hold_out
 from pipeline.planning.plan import Plan, plan_run
 from pipeline.runtime.distributed import World
 from pipeline.runtime.hardware import dtype_name
 from pipeline.store.checkpoints import Checkpoint, newest_checkpoint
-from pipeline.store.run_folder import Provenance
+from pipeline.store.model_card import require_plugin
+from pipeline.store.provenance import Provenance, new_provenance
+from pipeline.tracking.wandb_sink import sweep_trial
 from pipeline.training import consistency
 from pipeline.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 @contextmanager
 def claim_run(config: Config, recipe: str, world: World) -> Iterator[tuple[Plan, Checkpoint | None]]:
     """Be the run's one trainer within the block. Gives its plan, and the checkpoint to go on from."""
     consistency.check_code_and_settings(config, world)
-    plan = world.on_main(lambda: plan_run(config, recipe, Machine(world.size, world.device.type == "cuda")))
+    machine = Machine(world.size, world.device.type == "cuda")
+    plan = _on_main(lambda: plan_run(config, recipe, machine), config, world)
     # After a restart, the holder of the run can only be our own earlier worker, on its way out.
     is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     with ExitStack() as lock:
-        world.on_main(lambda: lock.enter_context(plan.run.held(wait=is_restart)))
+        _on_main(lambda: lock.enter_context(plan.run.held(wait=is_restart)), plan.config, world)
         consistency.check_data_and_run_folder(plan, world)
-        checkpoint = world.on_main(lambda: newest_checkpoint(plan.run.checkpoints_dir))
-        yield dataclasses.replace(plan, card=checkpoint.card) if checkpoint else plan, checkpoint
+        checkpoint = _on_main(lambda: newest_checkpoint(plan.run.checkpoints_dir), plan.config, world)
+        if checkpoint:
+            require_plugin(checkpoint.card, plan.config.model.allowed_plugins, checkpoint.path)
+            plan = dataclasses.replace(plan, card=checkpoint.card)
+        if not plan.config.data.val:
+            plan = _on_main(lambda: with_hold_out(plan), plan.config, world)
+        yield plan, checkpoint
 
 
-def record_run(plan: Plan, world: World) -> Provenance:
-    reasons = {key: choice.reason for key, choice in plan.choices.items()}
-    record = plan.config, plan.inputs, plan.dataset.total_steps, describe(plan.card.architecture), reasons
-    return world.on_main(lambda: plan.run.record(*record))
+def record_run(plan: Plan, checkpoint: Checkpoint | None, world: World) -> tuple[Provenance, int]:
+    """Gives the run's record, and how many of its steps are done."""
+
+    def record() -> tuple[Provenance, int]:
+        total_steps = plan.dataset.total_steps
+        # The plan has refused an unfinished run whose checkpoints are gone.
+        done = checkpoint.step if checkpoint else total_steps if plan.run.has_lost_checkpoints() else 0
+        reasons = {key: choice.reason for key, choice in plan.choices.items()}
+        network = describe(plan.card.architecture)
+        new = new_provenance(plan.config, plan.inputs, total_steps, network, reasons, sweep_trial())
+        return plan.run.record(plan.config, new, done), done
+
+    return _on_main(record, plan.config, world)
+
+
+def _on_main(work: Callable[[], Result], config: Config, world: World) -> Result:
+    return world.on_main(lambda: riding_out(work, config.run.dir or "The run folder", config.data.outage_minutes))
 
 
 def announce(trainer: Trainer) -> None:

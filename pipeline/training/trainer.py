@@ -1,33 +1,37 @@
 """The trainer: one rank's share of the training loop."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from pipeline.data.batch import Batch, Targets
+from pipeline.filesystem.outages import is_riding_out
 from pipeline.loss.factory import build_loss
 from pipeline.loss.losses import GlobalCounts, Terms
 from pipeline.model.network import network_input
 from pipeline.planning.plan import Plan
 from pipeline.runtime.distributed import World
 from pipeline.runtime.hardware import choose_dtype
-from pipeline.store.checkpoints import Checkpoint, CheckpointWriter, load_checkpoint
+from pipeline.store.checkpoints import Checkpoint, load_checkpoint
 from pipeline.tracking.metrics_log import Row
+from pipeline.training.batch_wait import BatchWait
 from pipeline.training.compiling import compile_loss, should_compile
 from pipeline.training.ddp import gradient_sync, wrap_ddp
-from pipeline.training.divergence import RunningStatistics, clip_gradients, is_sound
+from pipeline.training.divergence import RunningStatistics, clip_gradients, require_few_skips
 from pipeline.training.frozen_backbone import OnFrozenBackbone
 from pipeline.training.optim import Schedule
 from pipeline.training.recorder import Recorder
+from pipeline.training.saver import Saver
 from pipeline.training.setup import create_network
 from pipeline.training.state import TrainState
 from pipeline.training.throughput import Meter
 
 
 class Hooks(NamedTuple):
-    heartbeat: Callable[[int], None]  # after each step
+    heartbeat: Callable[[int], None]  # after each step, and while storage is away
     should_stop: Callable[[], bool]
     on_step: Callable[[Row], bool] | None = None  # on rank 0, with each row of metrics; True asks for a stop
 
@@ -54,49 +58,49 @@ class Trainer:
         if should_compile(config.train, self.total_steps, world.device):
             self.compile()
 
-    def train(self, batches: Iterator[Batch], recorder: Recorder | None, hooks: Hooks) -> None:
-        """Go on until the last step, or until any rank is asked to stop. Only rank 0 has a recorder."""
-        config, state, world = self.config, self.state, self.world
-        checkpoints = CheckpointWriter(self.plan.run.checkpoints_dir, config.checkpoint.keep, self.plan.card, world)
-        meter = Meter(world, config.train.global_batch, self.total_steps)
-        stopping = False
-        while self.step < self.total_steps and not stopping:
-            with meter.timing("data"):
-                batch = next(batches)
-            meter.add(self.train_step(batch, self.step))
-            self.step += 1
-            hooks.heartbeat(self.step)
+    def train(self, batches: Iterator[Batch], saver: Saver, recorder: Recorder | None, hooks: Hooks) -> bool:
+        """Go on until the last step, or until any rank is asked to stop. Gives False if that was by a signal."""
+        world = self.world
+        meter, has_enough = Meter(world, self.config.train.global_batch, self.total_steps), False
+        with closing(BatchWait(batches, world.device)) as next_batch:
+            while self.step < self.total_steps:
+                with meter.timing("data"):
+                    is_ready = next_batch.is_ready()
+                # Signals, clocks and storage differ by rank, so the ranks vote.
+                has_enough, signalled, overdue, waiting, outage = world.any(
+                    has_enough, hooks.should_stop(), saver.is_overdue, not is_ready, not is_ready and is_riding_out()
+                )
+                with meter.timing("checkpoint"):
+                    saver.save(self.step, model=has_enough, checkpoint=has_enough or signalled or overdue or outage)
+                if has_enough or signalled:
+                    break
+                if outage:
+                    hooks.heartbeat(self.step)
+                if not waiting:
+                    has_enough = self._advance(next_batch.take(), meter, saver, recorder, hooks)
+        saver.wait()
+        return has_enough or self.step == self.total_steps
 
-            row = None
-            if self._is_due(config.tracking.every_steps):
-                row = meter.take_row(self.step) | state.rates() | {"epoch": self.step / self.schedule.steps_per_epoch}
-            if recorder:
-                recorder.record(self.step, batch, row)
-            checkpoints.raise_if_failed()
+    def _advance(self, batch: Batch, meter: Meter, saver: Saver, recorder: Recorder | None, hooks: Hooks) -> bool:
+        """Take a step, and record and save what is due. Gives whether `on_step` has seen enough."""
+        config, row = self.config, None
+        meter.add(self.train_step(batch, self.step, saver.before_update))
+        self.step += 1
+        hooks.heartbeat(self.step)
 
-            # Signals and clocks differ by rank, so the ranks vote.
-            stopped_early, signalled, overdue = world.any(
-                bool(row and hooks.on_step and hooks.on_step(row)),
-                hooks.should_stop(),
-                checkpoints.minutes_since_save >= config.checkpoint.every_minutes,
-            )
-            stopping = stopped_early or signalled
-            saves_model = stopped_early or self._is_due(config.eval.model_interval(self.total_steps))
-            saves_checkpoint = stopping or overdue or self._is_due(config.checkpoint.every_steps)
-            saves = saves_model or saves_checkpoint
-            if not (row or saves) or not is_sound(state, world, self.step, self.step == self.total_steps, saves):
-                continue
-            with meter.timing("checkpoint"):
-                # The model and the rows go first: a checkpoint tells a resumed run that all before it is done.
-                if recorder and saves_model:
-                    recorder.save_model(self.step, state.ema.weights)
-                if recorder and saves_checkpoint:
-                    recorder.flush_to_disk()
-                if saves_checkpoint:
-                    checkpoints.save(self.step, state.tensors(), from_main=state.statistics_names())
-        checkpoints.wait()
+        if self._is_due(config.tracking.every_steps):
+            row = meter.take_row(self.step) | self.state.rates() | {"epoch": self.step / self.schedule.steps_per_epoch}
+        if recorder:
+            recorder.record(self.step, batch, row)
+        if row:
+            require_few_skips(self.state, self.step, is_last=self.step == self.total_steps)
+        with meter.timing("checkpoint"):
+            model_interval = config.eval.model_interval(self.total_steps)
+            saver.save(self.step, self._is_due(model_interval), self._is_due(config.checkpoint.every_steps))
+        saver.mark_whole(self.step)
+        return bool(row and hooks.on_step and hooks.on_step(row))
 
-    def train_step(self, batch: Batch, step: int) -> Terms:
+    def train_step(self, batch: Batch, step: int, before_update: Callable[[], None] = lambda: None) -> Terms:
         """One optimizer step, with no wait for the GPU. Summed over the ranks, the results are the global batch's."""
         state = self.state
         for group in state.optimizer.param_groups:
@@ -106,6 +110,7 @@ class Trainer:
         statistics = RunningStatistics(state.network)
 
         terms = self.accumulate_gradients(batch, step)
+        before_update()
         norm = clip_gradients(state, self.config.optimizer.clip_norm)
         # The gradients are already averaged, so all ranks skip a non-finite step together.
         state.scaler.step(state.optimizer)

@@ -55,6 +55,7 @@ def test_the_documented_parts_train_on_two_ranks_resume_exactly_and_are_evaluate
 
     training, using = code_blocks("docs/extending.md", "sh")
     short = ["model.size=96", "train.steps=60", "checkpoint.every_steps=30", "data.workers=1", "tracking.mode=disabled"]
+    short += ["checkpoint.keep=2"]
     printed = run([*YOLOV3, *documented(training, "unbroken"), "--gpus=0", *short]).stdout
     assert (
         "2 ranks" in printed

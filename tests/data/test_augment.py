@@ -78,8 +78,14 @@ def test_anchors_find_the_clusters_in_input_pixels():
 
 @pytest.mark.parametrize(
     ("dataset", "expected"),
-    [("abc", [0, 1, 2]), ("cab", [1, 2, 0]), ("axc", [0, 1, 2]), ("xyz", [0, 1, 2]), ("xac", None), ("ab", None)],
+    [
+        ("cat,sofa,potted plant", [0, 1, 2]),
+        ("pottedplant,Cat,couch", [1, 2, 0]),
+        ("0,1,2", [0, 1, 2]),
+        ("cat,sofa,car", None),
+        ("x,y,z", None),
+        ("cat,sofa", None),
+    ],
 )
-def test_classes_meet_by_name_or_by_an_order_that_nothing_contradicts(dataset, expected):
-    match = match_classes(list("abc"), list(dataset))
-    assert (match and match.dataset_index) == expected
+def test_classes_match_by_name_or_by_order_if_they_have_none(dataset, expected):
+    assert match_classes(["cat", "sofa", "potted plant"], dataset.split(",")) == expected

@@ -106,7 +106,7 @@ def test_giving_up_names_the_shard(shards):
         serving(FaultyProxy(url, [None] + ["cut"] * 999)) as faulty,
         pytest.raises(UserError, match=r"val-000000\.tar could not be reached in 2 tries"),
     ):
-        batches(f"{faulty}/val", "data.retries=1")
+        batches(f"{faulty}/val", "data.retries=1", "data.outage_minutes=0")
 
 
 @pytest.mark.parametrize("spoil", [lambda tar: os.truncate(tar, 30_000), os.unlink], ids=["cut", "missing"])

@@ -6,13 +6,15 @@ from pipeline.data.records import LabelSet
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.storage import Folder
 from pipeline.evaluation.diagnosis import read_diagnosis, write_diagnosis
-from pipeline.evaluation.scoring import Detection, score_detections
+from pipeline.evaluation.scene import Detection, Scene
+from pipeline.evaluation.scoring import score_scene
 from support import micro_settings
 
 NAMES = ["<script>alert(1)</script>", "=1+1 $x_{$ \x07猫", "{{ 7*7 }}"]
 
 
-def test_the_diagnosis_counts_known_errors(shards, tmp_path):
+def test_the_diagnosis_counts_known_errors(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.evaluation.scene._CHUNK_BOXES", 20)
     val = ShardSet(Folder(shards / "val"))
     truth = LabelSet("val", val.manifest.classes, val.manifest.category_ids, [sample.labels for sample in val])
     found = [
@@ -21,7 +23,7 @@ def test_the_diagnosis_counts_known_errors(shards, tmp_path):
     total, real = len(found), found[0].category_id
     found[0].category_id = wrong = real % 3 + 1
     found += [Detection(image.image_id, 1, (0, 0, 3, 3), 0.3) for image in truth.images]
-    write_diagnosis(truth, found, val, 100, tmp_path)
+    write_diagnosis(Scene.of(truth, found), val, 100, tmp_path)
     diagnosis = read_diagnosis(tmp_path)
     assert diagnosis.best_conf == 0.8 and diagnosis.f1[20] < diagnosis.f1[50] > 0.9 and diagnosis.f1[81] == 0
     assert [entry for entry in diagnosis.confusions if entry[0] != entry[1]] == [(real - 1, wrong - 1, 1)]
@@ -30,7 +32,7 @@ def test_the_diagnosis_counts_known_errors(shards, tmp_path):
         (truth.images[0].file_name, 1, 1)
     ]
     area = sum(map(sum, diagnosis.precisions.values())) / (3 * 101)
-    assert area == pytest.approx(score_detections(truth, found)["AP50"], abs=1e-4)
+    assert area == pytest.approx(score_scene(Scene.of(truth, found))["AP50"], abs=1e-4)
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from pipeline.data.records import Annotation, ImageLabels, LabelSet
-from pipeline.evaluation.scoring import Detection, score_detections
+from pipeline.evaluation import scene
+from pipeline.evaluation.scene import Detection, Scene
+from pipeline.evaluation.scoring import score_scene
 from support import real_data
 
 SCORERS = ["hotcoco", "pycocotools"]
@@ -23,6 +25,10 @@ def labelled(per_image, images=1):
     return LabelSet(Path("labels.json"), ["[b]a", "b", "unseen"], [0, 7, 9], labels)
 
 
+def score_detections(truth, detections, *options, **named):
+    return score_scene(Scene.of(truth, detections), *options, **named)
+
+
 def perfect(truth):
     return [Detection(image.image_id, a.category_id, a.bbox, 0.9) for image in truth.images for a in image.annotations]
 
@@ -36,7 +42,8 @@ def test_the_reference_figures(scorer, cli):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_scorers_agree_with_noise_ties_and_crowds(seed):
+def test_the_scorers_agree_with_noise_ties_and_crowds(seed, monkeypatch):
+    monkeypatch.setattr(scene, "_CHUNK_BOXES", 100)
     rng, truth = np.random.default_rng(seed), labelled(12, images=15)
     for image in truth.images[::3]:
         image.annotations[0].iscrowd = 1
@@ -65,10 +72,10 @@ def test_the_truth_scores_one_and_nothing_scores_zero(scorer):
 
 
 @pytest.mark.parametrize("scorer", SCORERS)
-def test_a_dense_image_needs_a_raised_limit(scorer):
+def test_a_dense_image_raises_the_limit_unless_one_is_given(scorer):
     truth = labelled(300)
-    assert score_detections(truth, perfect(truth), scorer)["AP"] < 0.8
-    assert score_detections(truth, perfect(truth), scorer, max_detections=300)["AP"] == pytest.approx(1)
+    assert score_detections(truth, perfect(truth), scorer, max_detections=100)["AP"] < 0.8
+    assert score_detections(truth, perfect(truth), scorer)["AP"] == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +84,7 @@ def test_a_dense_image_needs_a_raised_limit(scorer):
         ('[{"image_id": 999, "category_id": 1, "bbox": [0, 0, 1, 1], "score": 1}]', "image_id 999"),
         ('[{"image_id": 1, "category_id": 1, "bbox": [0, 0, 1, 1]}]', "missing required field `score`"),
         ('[{"image_id": 1, "category_id": 1, "bbox": [0, 0, 1, 1], "score": "nan"}]', "not a finite number"),
+        ('[{"image_id": 1, "category_id": 0, "bbox": [0, 0, 1, 1], "score": 1}]', "look like class indices"),
         ("{}", "is not a COCO results file"),
     ],
 )

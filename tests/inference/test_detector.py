@@ -14,7 +14,7 @@ from pipeline import Detector
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.storage import Folder
 from pipeline.evaluation.detection import detect_all
-from pipeline.evaluation.scoring import score_detections
+from pipeline.evaluation.scoring import score_scene
 from pipeline.inference.postprocess import select_detections
 from support import needs_cuda
 
@@ -92,7 +92,7 @@ def test_torch_onnx_runtime_and_opencv_give_the_same_ap(model, detector, shards,
 
     engines = [detector.predict, in_onnx, opencv_predictor(tmp_path / "last.cfg", tmp_path / "last.weights")]
     detectors = [dataclasses.replace(detector, predict=engine, conf=0.001, batch_size=4) for engine in engines]
-    figures = [score_detections(*detect_all(each, ShardSet(Folder(shards / "val"))))["AP"] for each in detectors]
+    figures = [score_scene(detect_all(each, ShardSet(Folder(shards / "val"))))["AP"] for each in detectors]
     assert figures[0] > 0.2 and figures == pytest.approx([figures[0]] * 3, abs=0.003)
 
 

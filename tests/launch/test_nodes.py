@@ -170,6 +170,7 @@ def test_a_stuck_rank_ends_in_a_message(shards, tmp_path):
         loader.kill()
         printed = launcher.communicate(timeout=90)[0]
     assert launcher.returncode == 1 and "No step has finished in the 15 s" in printed and "Traceback" not in printed
+    assert (tmp_path / f"run/checkpoints/step-{re.search(r'since step (.*?):', printed)[1]}").exists()
 
 
 def test_a_node_leaves_and_joins_again(shards, tmp_path):
@@ -212,7 +213,7 @@ def test_a_node_with_other_code_is_named(shards, tmp_path):
 
 
 def test_a_short_fault_drill():
-    printed = run([*MAKE, "drill", "ARGS=--kills=5 --ranks=2"]).stdout
+    printed = run([*MAKE, "drill", "ARGS=--kills=5 --ranks=2 --outage=5"]).stdout
     assert "5 kills on 2 ranks: the same weights" in printed
 
 

@@ -101,7 +101,7 @@ def test_a_real_model_finds_the_reference_boxes(fastest):
 
 def test_a_real_model_has_the_reference_ap(fastest, cli, tmp_path):
     cli("shard", real_data("data/coco/annotations/instances_val2017.json"), "coco")
-    assert "'motorbike' as 'motorcycle'" in cli("eval", fastest, "--data", "coco/val", "--out", "result")
+    assert "warning" not in cli("eval", fastest, "--data", "coco/val", "--out", "result")
     assert json.loads((tmp_path / "result/metrics.json").read_text())["AP"] == pytest.approx(0.1421, abs=0.003)
 
 

@@ -75,7 +75,7 @@ def test_a_raw_dataset_scores_as_its_shards_do(model, run_dir, scenes, shards, c
 
 def test_a_dataset_with_other_classes_is_refused(model, edit_labels, cli, refused, tmp_path):
     cli("shard", edit_labels(lambda labels: labels["categories"].append({"id": 9, "name": "star"}), "val"), "other")
-    assert "neither by name nor by order" in refused("eval", model, "--data", "other/val", "--out", "out")
+    assert "are not the 4 classes" in refused("eval", model, "--data", "other/val", "--out", "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -154,7 +154,8 @@ def test_a_minimum_ap_sets_the_exit_status(run_dir, model, shards, cli, refused)
 
 
 def test_no_detections_give_ap_0_and_a_report(run_dir, cli):
-    cli("eval", run_dir, "--conf=1")
+    cli("train", run_dir / "config.yaml", "eval.conf=1")
+    cli("eval", run_dir)
     assert result_of(run_dir, 400)["AP"] == 0 and "missed" in (run_dir / "report.html").read_text()
 
 

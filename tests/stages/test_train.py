@@ -70,7 +70,7 @@ def test_someone_elses_config_is_not_overwritten(shards, refused, tmp_path):
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(setting, shards, cli, tmp_path):
     settings = [setting, "checkpoint.every_steps=4", "tracking.every_steps=1"]
     cli("train", "quick", *micro_settings(shards, "whole", *settings))
-    shard = next(shutil.copytree(tmp_path / "whole", tmp_path / "damaged").glob("checkpoints/step-12/*.distcp"))
+    shard = next(shutil.copytree(tmp_path / "whole", tmp_path / "damaged").glob("checkpoints/step-12/*.safetensors"))
     content = bytearray(shard.read_bytes())
     content[len(content) // 2] ^= 1
     shard.write_bytes(content)
@@ -92,7 +92,7 @@ def test_divergence_stops_the_run_and_saves_no_model(shards, refused, tmp_path):
 def test_weights_that_overflow_are_never_saved(shards, refused, tmp_path):
     settings = ["optimizer.name=sgd", "optimizer.lr=3e38", "optimizer.weight_decay=100", "checkpoint.every_steps=1"]
     assert "weights are not finite at step 1" in refused("train", "quick", *micro_settings(shards, "run", *settings))
-    assert not list(tmp_path.glob("run/checkpoints/*"))
+    assert not list(tmp_path.glob("run/checkpoints/step-*"))
 
 
 def test_checkpoints_also_come_by_time_and_their_pause_is_logged(shards, cli, tmp_path):
@@ -105,7 +105,7 @@ def test_checkpoints_also_come_by_time_and_their_pause_is_logged(shards, cli, tm
 
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(run_dir, cli):
     before = read_header(run_dir / "models/last.safetensors")
-    os.truncate(next(run_dir.glob("checkpoints/step-400/*.distcp")), 1000)
+    os.truncate(next(run_dir.glob("checkpoints/step-400/*.safetensors")), 1000)
     assert "step-400 is damaged" in cli("train", run_dir / "config.yaml", f"run.dir={run_dir}")
     assert read_header(run_dir / "models/last.safetensors") == before
 
@@ -118,7 +118,7 @@ def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(shards, cli
 
     cli(*command("roomy"))
     (disk := tmp_path / "disk").mkdir()
-    one_and_a_half = 3 * next(tmp_path.glob("roomy/checkpoints/*/*.distcp")).stat().st_size // 2
+    one_and_a_half = 3 * sum(path.stat().st_size for path in tmp_path.glob("roomy/checkpoints/step-4/*")) // 2
     run(["mount", "-t", "tmpfs", "-o", f"size={one_and_a_half}", "tmpfs", disk])
     try:
         message = refused(*command(disk / "run"))
@@ -146,7 +146,7 @@ def test_one_split_gets_a_recorded_hold_out(shards, cli, tmp_path):
     assert "on 13 images" in cli("eval", "run", "--conf", "0")
     held_out = {image["image_id"] for image in json.loads((tmp_path / "run/holdout.json").read_text())}
     assert {
-        row["image_id"] for row in json.loads((tmp_path / "run/eval/step-12/detections.json").read_text())
+        row["image_id"] for row in json.loads((tmp_path / "run/eval/conf=0.0/step-12/detections.json").read_text())
     } == held_out
 
 

@@ -16,13 +16,13 @@ from support import CPU
 
 @pytest.fixture
 def writer(model, tmp_path):
-    return CheckpointWriter(tmp_path, 2, read_header(model).card, World(CPU))
+    return CheckpointWriter(tmp_path, read_header(model).card, World(CPU))
 
 
 def test_a_background_save_holds_the_values_of_its_own_step(writer, tmp_path):
     live = torch.zeros(2_000_000)
     for step in (1, 2, 3):
-        writer.save(step, {"w": live.fill_(step)})
+        writer.save(step, {"w": live.fill_(step)}, keep=2)
         live.fill_(-1)
     writer.wait()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-2", "step-3"]
@@ -33,19 +33,19 @@ def test_a_background_save_holds_the_values_of_its_own_step(writer, tmp_path):
 
 @pytest.mark.parametrize("names", ["a", "abc"])
 def test_keys_are_compared_both_ways(names, writer, tmp_path):
-    writer.save(1, {name: torch.ones(1) for name in "ab"})
+    writer.save(1, {name: torch.ones(1) for name in "ab"}, keep=2)
     writer.wait()
     with pytest.raises(UserError, match="on one side only"):
         load_checkpoint(newest_checkpoint(tmp_path), {name: torch.ones(1) for name in names})
 
 
 def test_a_failed_save_is_reported_and_the_last_good_one_survives(writer, tmp_path):
-    writer.save(1, {"w": torch.ones(1_000_000)})
+    writer.save(1, {"w": torch.ones(1_000_000)}, keep=2)
     writer.wait()
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, limits[1]))
     try:
-        writer.save(2, {"w": torch.ones(1_000_000)})
+        writer.save(2, {"w": torch.ones(1_000_000)}, keep=2)
         with pytest.raises(UserError, match="step 2 could not be written"):
             writer.wait()
     finally:
@@ -55,9 +55,9 @@ def test_a_failed_save_is_reported_and_the_last_good_one_survives(writer, tmp_pa
 
 
 def test_with_no_whole_checkpoint_a_run_does_not_quietly_start_again(writer, tmp_path):
-    writer.save(1, {"w": torch.ones(1)})
+    writer.save(1, {"w": torch.ones(1)}, keep=2)
     writer.wait()
-    (tmp_path / "step-1/.metadata").unlink()
+    (tmp_path / "step-1/rank-0-0.safetensors").unlink()
     with pytest.raises(UserError, match="Every checkpoint"):
         newest_checkpoint(tmp_path)
 

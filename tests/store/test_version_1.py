@@ -1,10 +1,13 @@
 """What the code of release 0.1.0 wrote, opened by today's."""
 
+import json
 import os
+import pickle
 import re
 import shlex
 import shutil
 import subprocess
+from hashlib import sha256
 
 import pytest
 import torch
@@ -70,6 +73,38 @@ def test_a_released_run_is_found_scored_alike_and_finished_to_the_same_weights(
         )
         torch.testing.assert_close(finished, expected, rtol=0, atol=0)
     assert "already" in cli("train", folder / "config.yaml")
+
+
+class Planted:
+    def __reduce__(self):
+        return open, ("planted", "w")
+
+
+def test_a_released_run_keeps_its_hold_out_and_its_pickle_runs_no_code(released, dataset, cli, refused, tmp_path):
+    for path in sorted((dataset / "train").iterdir())[1::2]:
+        shutil.copy(dataset / "train/000001.jpg", path)  # Today these would all go to one side.
+    settings = [f"data.source={dataset}/annotations/instances_train.json", f"model.name={MICRO_CFG}", "model.size=64"]
+    settings += ["train.steps=4", "checkpoint.every_steps=2", "tracking.mode=disabled", "train.device=cpu"]
+    settings += ["train.precision=fp32", "optimizer.clip_norm=0"]
+    released("train", "quick", *settings)
+    (folder,) = (tmp_path / "runs").iterdir()
+    old = shutil.copytree(folder, tmp_path / "old")
+    shutil.rmtree(folder / "checkpoints/step-4")
+    assert "Resuming from step 2" in cli("train", "quick", *settings)
+    finished, expected = (load_model(run / "models/last.safetensors")[1].state_dict() for run in (folder, old))
+    torch.testing.assert_close(finished, expected, rtol=0, atol=0)
+    cli("eval", folder, "--conf=0")
+    scored = json.loads((folder / "eval/conf=0.0/step-4/detections.json").read_text())
+    assert {row["image_id"] for row in scored} == {
+        row["image_id"] for row in json.loads((old / "holdout.json").read_text())
+    }
+
+    shutil.rmtree(old / "checkpoints/step-4")
+    (old / "checkpoints/step-2/.metadata").write_bytes(planted := pickle.dumps(Planted()))
+    record = json.loads((path := old / "checkpoints/step-2/checkpoint.json").read_text())
+    record["sha256"][".metadata"] = sha256(planted).hexdigest()
+    path.write_text(json.dumps(record))
+    assert "other than tensors" in refused("train", old / "config.yaml") and not (tmp_path / "planted").exists()
 
 
 def test_every_command_in_the_released_docs_is_still_understood(released):

@@ -66,8 +66,7 @@ def test_a_resumed_run_and_its_evaluator_are_recorded_offline(shards, logged_out
     assert "per_class" in everything and "precision_recall_table" in everything
     assert not any(private in everything for private in ("hunter2", "worst_images", "model.safetensors"))
     assert not list(run_dir.glob("wandb/**/*.jpg"))
-    listed = run([*YOLOV3, "sync", "run", "--dry-run"], env=logged_out)
-    assert (listed.stdout + listed.stderr).count("offline-run-") == len(recorded)
+    assert "6 rows of metrics and 2 results" in run([*YOLOV3, "sync", "run", "--dry-run"], env=logged_out).stdout
 
 
 def test_images_weights_and_tensorboard_are_there_when_asked_for(shards, model, logged_out, tmp_path):

@@ -44,8 +44,9 @@ def test_a_resumed_job_ends_with_the_weights_of_an_unbroken_one(ranks, shards, t
         return run(torchrun(ranks, "-m", "pipeline", "train", "quick", *micro_settings(shards, name, *settings))).stdout
 
     train("unbroken")
-    sizes = [path.stat().st_size for path in (tmp_path / "unbroken/checkpoints/step-3").glob("*.distcp")]
-    assert len(sizes) == ranks and max(sizes) < 1.1 * min(sizes)
+    shares = [tmp_path.glob(f"unbroken/checkpoints/step-3/rank-{rank}-*") for rank in range(ranks)]
+    sizes = [sum(path.stat().st_size for path in share) for share in shares]
+    assert 0 < max(sizes) < 1.1 * min(sizes)
     shutil.copytree(tmp_path / "unbroken", tmp_path / "resumed", ignore=shutil.ignore_patterns("step-6*", "last.*"))
     assert "Resuming from step 3" in train("resumed")
     assert_same_weights(tmp_path / "unbroken", tmp_path / "resumed")
