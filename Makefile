@@ -1,4 +1,5 @@
 PYTHON ?= python3
+TORCH_INDEX :=
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -20,12 +21,12 @@ REQUEST = --nodes=$(call word_of,NODES) --gpus=$(call word_of,GPUS) \
 	$(if $(value RECIPE),$(call word_of,RECIPE),$(if $(value DATA),finetune,demo)) \
 	$(if $(value DATA),data.source=$(call word_of,DATA)) $(if $(value RUN),run.dir=$(call word_of,RUN)) $(value ARGS)
 
-.PHONY: help setup train submit eval data test lint bench drill
+.PHONY: other-torch help setup train submit eval data test lint bench gpu-check drill
 
 help: ## list these targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 8
 
-setup: $(INSTALLED) ## create .venv and install the project; the other targets do this when needed
+setup: $(INSTALLED) ## create .venv and install the project; the other targets do this when needed: [TORCH_INDEX=url]
 
 train: $(INSTALLED) ## shard, train and evaluate: [NODES=2] [GPUS=n] [HOSTS=a,b] [DATA=dir] [RECIPE=name] [RUN=dir] [ARGS="k=v ..."]
 	@exec $(BIN)/yolov3 run --hosts=$(call word_of,HOSTS) $(REQUEST)
@@ -53,10 +54,15 @@ lint: $(INSTALLED) ## check style, types and the layering of imports
 bench: $(INSTALLED) ## run the benchmarks, beside ultralytics: [DATA=dir] [ARGS="--short names"]
 	$(BIN)/python benchmarks/run.py --data=$(call word_of,DATA) $(value ARGS)
 
+gpu-check: ## run the CUDA tests and timings, with no network, in .venv or else in PYTHON's own environment: [ARGS="--out file"]
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(value ARGS)
+
 drill: $(INSTALLED) ## kill training and cut its storage at random moments, and check that it ends as if unbroken: [ARGS="--kills 26 --seed 0"]
 	$(BIN)/python benchmarks/fault_drill.py $(value ARGS)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt $(if $(TORCH_INDEX),other-torch)
 	$(PYTHON) -m venv $(VENV)
+	$(if $(TORCH_INDEX),$(BIN)/python -m pip uninstall --yes torch torchvision)
+	$(if $(TORCH_INDEX),$(BIN)/python -m pip install --index-url $(call word_of,TORCH_INDEX) $$(grep ^torch constraints.txt))
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	@touch $@

@@ -3,6 +3,7 @@
 Both networks are untrained, so neither finds anything at the default threshold and NMS costs both next to nothing.
 """
 
+from contextlib import ExitStack
 from functools import partial
 
 import peer
@@ -12,7 +13,7 @@ from pipeline.model.darknet.parts import split_layers
 from pipeline.model.network import Network
 from pipeline.store.model_card import ModelCard
 from pipeline.store.model_file import save_model
-from timing import Side, ratios, rounds, seconds, spread, take_turns, workplace
+from timing import WITH_PEER, Side, ratios, rounds, seconds, spread, take_turns, workplace
 
 MODELS = {"yolov3": (416, 16), "yolov3-tiny": (320, 64)}  # the size, and how many photographs
 
@@ -36,13 +37,18 @@ def our_seconds(detector: Detector, photos: list[str], batch: int) -> float:
 dataset, scratch = workplace()
 for name, (size, count) in MODELS.items():
     photos, detector = sorted(map(str, dataset.rglob("*.jpg")))[:count], our_detector(name, size)
-    with Side(
-        *peer.command("serve_predictions", model=f"{name}.yaml", scratch=scratch, photos=photos, imgsz=size)
-    ) as other:
-        for batch in (1, 16):
-            sides = partial(other.time_once, batch), partial(our_seconds, detector, photos, batch)
-            slow, fast = take_turns(*sides, rounds=rounds(3), warm_up=1)
-            theirs, ours = (spread([1000 * taken for taken in side], 1) for side in (slow, fast))
-            print(
-                f"{name} at {size}, batch {batch}: ultralytics {theirs}, ours {ours} ms an image, {ratios(slow, fast)}"
+    with ExitStack() as stack:
+        sides = {"ours": partial(our_seconds, detector, photos)}
+        if WITH_PEER:
+            command = peer.command(
+                "serve_predictions", model=f"{name}.yaml", scratch=scratch, photos=photos, imgsz=size
             )
+            sides["ultralytics"] = stack.enter_context(Side(*command)).time_once
+        for batch in (1, 16):
+            timings = take_turns(*(partial(side, batch) for side in sides.values()), rounds=rounds(3), warm_up=2)
+            figures = [
+                f"{side} {spread([1000 * taken for taken in own], 1)} ms"
+                for side, own in zip(sides, timings, strict=True)
+            ]
+            figures += [ratios(*reversed(timings))] if WITH_PEER else []
+            print(f"{name} at {size}, batch {batch}, for each image: {', '.join(figures)}")

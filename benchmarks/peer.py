@@ -7,10 +7,15 @@ import json
 import os
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 ENVIRONMENT = Path(__file__).parent.parent / ".peers" / "ultralytics"
 VERSION = "8.4.190"
+
+
+def is_installed() -> bool:
+    return bool(find_spec("ultralytics")) or (ENVIRONMENT / "bin" / "yolo").exists()
 
 
 def command(work: str, **options: object) -> list[str]:
@@ -18,7 +23,9 @@ def command(work: str, **options: object) -> list[str]:
 
     from timing import run
 
-    if not (ENVIRONMENT / "bin" / "yolo").exists():
+    if find_spec("ultralytics"):
+        return [sys.executable, __file__, work, json.dumps(options, default=str)]
+    if not is_installed():
         run(sys.executable, "-m", "venv", ENVIRONMENT)
         same_torch = [f"{name}=={version(name)}" for name in ("torch", "torchvision")]
         run(
@@ -83,14 +90,15 @@ def save_pretrained(weights: str, out: str, scratch: str) -> None:
     network.save(out)
 
 
-def train(model: str, scratch: str, steps: int = 0, **settings: object) -> None:
-    """To the end, with its one validation; or for `steps`, printing a line after each."""
+def train(model: str, scratch: str, steps: int = 0, every: int = 1, **settings: object) -> None:
+    """To the end, with its one validation; or for `steps`, printing a line after `every` so many."""
     import torch
 
     def step_done(trainer) -> None:
         nonlocal steps
-        print(f"step {trainer.loss.item()}", flush=True)
-        if not (steps := steps - 1):
+        if (steps := steps - 1) % every == 0:
+            print(f"step {trainer.loss.item()}", flush=True)
+        if not steps:
             os._exit(0)
 
     network = load(model, scratch)

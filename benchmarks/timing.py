@@ -18,6 +18,7 @@ from pipeline.store.run_folder import RunFolder
 
 YOLOV3 = [sys.executable, "-m", "pipeline"]
 IS_SHORT = bool(os.environ.get("BENCH_SHORT"))
+WITH_PEER = not os.environ.get("BENCH_ALONE")
 PHOTOS = Path(os.environ["BENCH_PHOTOS"]) if os.environ.get("BENCH_PHOTOS") else None
 
 

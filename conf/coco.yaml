@@ -19,7 +19,8 @@ schedule:
   final: 0.05
 train:
   epochs: 300
-  batch_size: 64
+  batch_size: null
+  reference_batch: 64
 checkpoint:
   every_steps: 1000
 eval:

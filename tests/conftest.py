@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 # Before torch loads. Tests run side by side, and must not use anyone's W&B account.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -23,6 +24,12 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_of_compiled_code(tmp_path_factory):
+    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 from pipeline.config.load import load_config
 from pipeline.data.batch import pad_targets
+from pipeline.data.loader import create_loader
 from pipeline.model.network import Network
 from pipeline.planning.choices import Machine
 from pipeline.planning.plan import plan_run
@@ -25,7 +26,7 @@ from pipeline.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 MICRO_CFG = ROOT / "tests" / "micro.cfg"
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 YOLOV3 = [sys.executable, "-m", "pipeline"]
 LAUNCH = [*YOLOV3, "run", "quick"]
 # -o keeps make from installing: the tests' own environment serves.
@@ -62,6 +63,20 @@ def new_trainer(overrides, recipe="quick", world=None):
     world = world or World(CPU)
     plan = plan_run(load_config(recipe, overrides), recipe, Machine(world.size))
     return Trainer(plan, world)
+
+
+def on_a_fixed_batch(shards, *settings, recipe="quick", device=CPU):
+    overrides = micro_settings(
+        shards, "run", "train.steps=30", "train.batch_size=8", "schedule.warmup_steps=3", *settings
+    )
+    trainer = new_trainer(overrides, recipe, World(device))
+    with create_loader(trainer.plan.dataset, range(8), 0, 0, device) as batches:
+        return trainer, next(batches)
+
+
+def assert_learns(trainer, batch):
+    losses = [trainer.train_step(batch, step)["loss"].item() for step in range(30)]
+    assert losses[-1] < 0.9 * losses[0]
 
 
 def code_blocks(page, language):

@@ -9,7 +9,8 @@ from pipeline.config.schema import Config
 from pipeline.errors import UserError
 from pipeline.filesystem.urls import is_url
 
-_OLD_DEFAULTS = {"eval.max_detections": 100, "checkpoint.keep": 2}  # Version 1 recorded them as if they were given.
+# Version 1 recorded these as if they were given.
+_OLD_DEFAULTS = {"eval.max_detections": 100, "checkpoint.keep": 2, "train.sync_batch_norm": False}
 
 
 def upgraded(settings: dict[str, Any], provenance: object) -> dict[str, Any]:

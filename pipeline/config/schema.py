@@ -185,8 +185,11 @@ class TrainConfig:
     batch_size: int | None = setting(
         8, "Images per step, over all ranks, or `null` to fit them to the machine", 1, 65536
     )
+    reference_batch: int | None = setting(
+        None, "The batch that a built-in recipe's rates and decays are for; with another batch they are scaled", 1
+    )
     micro_batch_size: int | None = setting(
-        None, "Most images in one forward pass of a rank; gradients accumulate", 1, free=True
+        None, "Most images in one forward pass of a rank; by default as many as fit on its GPU", 1, free=True
     )
     freeze_backbone: bool = setting(False, "Keep the backbone's weights and BatchNorm statistics as loaded")
     freeze_stride: int = setting(0, "Keep the layers of a loaded backbone as they are, up to this stride", 0)
@@ -194,7 +197,9 @@ class TrainConfig:
         0.0, "Share of the run for which all of a loaded backbone stays as it is, or `null` to fit it to the run", 0, 1
     )
     freeze_batch_norm: bool = setting(False, "Keep all BatchNorm statistics as loaded, as small batches may need")
-    sync_batch_norm: bool = setting(False, "CUDA: take BatchNorm statistics over all ranks")
+    sync_batch_norm: bool | None = setting(
+        None, "CUDA: take BatchNorm statistics over all ranks; by default when a rank has under 8 images"
+    )
     average_decay: float = setting(0.9998, "Decay of the weights' EMA, which model files hold; 0 for no EMA", 0, 1)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "By default CUDA when there is a GPU", free=True)
     precision: Precision = setting(

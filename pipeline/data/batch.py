@@ -9,6 +9,9 @@ from torch import Tensor
 
 from pipeline.data.augment import Labels
 from pipeline.data.records import CROWD
+from pipeline.imaging.images import Size
+
+_BLANK_BOXES = 128
 
 
 class Targets(NamedTuple):
@@ -23,6 +26,22 @@ class Targets(NamedTuple):
 class Batch(NamedTuple):
     images: Tensor  # (images, height, width, 3), RGB, uint8
     targets: Targets
+
+    @property
+    def size(self) -> Size:
+        return self.images.shape[2], self.images.shape[1]
+
+    def split(self, count: int) -> list["Batch"]:
+        """Into micro-batches whose sizes differ by one at most, so that BatchNorm never gets a small remainder."""
+        parts = zip(*(tensor.tensor_split(count) for tensor in (self.images, *self.targets)), strict=True)
+        return [Batch(images, Targets(*targets)) for images, *targets in parts]
+
+
+def blank_batch(images: int, size: Size, device: torch.device) -> Batch:
+    """Black images with as many boxes as a busy mosaic has, for a pass whose result is not used."""
+    labels = np.tile(np.array([0, 0, *size], np.float32), (_BLANK_BOXES, 1)), np.zeros(_BLANK_BOXES, np.int64)
+    pixels = torch.zeros(images, size[1], size[0], 3, dtype=torch.uint8, device=device)
+    return Batch(pixels, pad_targets([labels] * images, device))
 
 
 def pad_targets(labels: Sequence[Labels], device: torch.device) -> Targets:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -38,12 +39,20 @@ class TrainDataset:
     model: ModelConfig
     stride: int  # input sizes are multiples of this
 
-    def input_size(self, step: int) -> Size:
+    @cached_property
+    def input_sizes(self) -> list[Size]:
+        """Smallest first."""
         if not self.augment.multi_scale:
-            return self.model.input_size
-        rng = generator(self.order.seed, Draw.SIZE, step // self.augment.multi_scale_every_steps)
-        least, most = (side // self.stride for side in self.augment.multi_scale)
-        return self._with_longer_side(int(rng.integers(least, most, endpoint=True)) * self.stride)
+            return [self.model.input_size]
+        least, most = self.augment.multi_scale
+        return [self._with_longer_side(side) for side in range(least, most + 1, self.stride)]
+
+    def input_size(self, step: int) -> Size:
+        if len(sizes := self.input_sizes) == 1:
+            return sizes[0]
+        return sizes[
+            generator(self.order.seed, Draw.SIZE, step // self.augment.multi_scale_every_steps).integers(len(sizes))
+        ]
 
     def parts(self, lanes: range, first_step: int) -> Generator[Part, None, None]:
         """The images and labels of some lanes, step after step."""
@@ -60,10 +69,7 @@ class TrainDataset:
     def _decode(self, image: bytes) -> Picture:
         if tiling := self._tiling:
             return load_reduced(image, tiling.scaled)
-        scales = self.augment.multi_scale
-        return load_picture(
-            image, self._with_longer_side(scales[1]) if scales else self.model.input_size, self.model.resize
-        )
+        return load_picture(image, self.input_sizes[-1], self.model.resize)
 
     def _crops(
         self, pictures: Iterator[LabelledPicture], tiling: Tiling, lane: int, first_step: int

@@ -31,7 +31,7 @@ def create_loader(
         num_workers=workers,
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
-        prefetch_factor=4 if workers else None,
+        prefetch_factor=8 if workers else None,
         multiprocessing_context="fork" if workers else None,  # so that a rank knows of its workers' outages
         worker_init_fn=_ignore_stop_signals,
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 from PIL import Image
-from torch import Tensor
 
 from pipeline.config.checks import check_config
 from pipeline.config.schema import MAX_DETECTIONS, Config, EvalConfig, ModelConfig, Precision, as_size
@@ -21,15 +20,18 @@ from pipeline.imaging.drawing import draw_boxes
 from pipeline.imaging.images import ImageSource, Placement, Size, fit, load_picture, load_reduced
 from pipeline.imaging.tiling import Tiling
 from pipeline.inference.cpu_kernels import use_cpu_kernels
+from pipeline.inference.cuda_graphs import GraphedPredict, Predict
 from pipeline.inference.media import VideoFrame, images_in
 from pipeline.inference.merging import Found, merge_tiles
-from pipeline.inference.postprocess import select_detections
+from pipeline.inference.postprocess import Selected, select_detections
 from pipeline.inference.predictor import Predictor
 from pipeline.model.shapes import check_size
 from pipeline.runtime.hardware import choose_device, choose_dtype
-from pipeline.runtime.parallel import map_ahead
+from pipeline.runtime.parallel import map_ahead, usable_cores
 from pipeline.store.model_card import ModelCard
 from pipeline.store.model_file import load_model
+
+_GPU_DECODING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Prepared:
 @dataclass
 class Detector:
     card: ModelCard
-    predict: Callable[[Tensor], tuple[Tensor, Tensor]]  # as `Predictor.predict`
+    predict: Predict  # as `Predictor.predict`
     conf: float = 0.25
     iou: float = 0.45
     max_detections: int = MAX_DETECTIONS
@@ -103,10 +105,12 @@ class Detector:
         dtype = choose_dtype(precision, chosen)
         card, network = load_model(Path(path), plugins)
         card = _overridden(card, size, tile_scale, tile_overlap)
-        predictor = Predictor(network, card.size, chosen, dtype)
-        if chosen.type == "cpu":
+        predict: Predict = Predictor(network, card.size, chosen, dtype).predict
+        if chosen.type == "cuda":
+            predict = GraphedPredict(predict, chosen)
+        else:
             use_cpu_kernels(network, card.size, dtype)
-        return cls(card, predictor.predict, conf, iou, max_detections, batch_size)
+        return cls(card, predict, conf, iou, max_detections, batch_size)
 
     @property
     def classes(self) -> list[str]:
@@ -127,7 +131,16 @@ class Detector:
     def stream(self, source: ImageSource | Iterable[ImageSource | VideoFrame]) -> Iterator[Detections]:
         """Results one by one, in order and in constant memory, for a video, a folder, an image or several of them."""
         images = images_in([source] if _is_one_source(source) else source)  # type: ignore[arg-type,list-item]
-        return self.detect(map_ahead(self.prepare, images, torch.get_num_threads(), self.images_ahead))
+        return self.detect(map_ahead(self.prepare, images, self.decoding_threads, self.images_ahead))
+
+    @property
+    def decoding_threads(self) -> int:
+        """Beside a GPU, torch's own threads are often limited to one, and have nothing to do."""
+        return (
+            min(usable_cores(), _GPU_DECODING_THREADS)
+            if isinstance(self.predict, GraphedPredict)
+            else torch.get_num_threads()
+        )
 
     @property
     def images_ahead(self) -> int:
@@ -152,26 +165,27 @@ class Detector:
         regions: list[np.ndarray] = []
         while batch := list(itertools.islice(canvases, self.batch_size)):
             outputs = self.predict(torch.from_numpy(np.stack([canvas for _, canvas, _ in batch])))
-            for (image, _, placement), corners, scores in zip(batch, *outputs, strict=True):
+            selections = select_detections(*outputs, self.conf, self.iou, self.max_detections)
+            for (image, _, placement), selected in zip(batch, selections, strict=True):
                 regions.append(
                     placement.to_original(np.array([0, 0, *self.card.size])).clip(0, image.original_size * 2)
                 )
-                parts.append(self._select(corners, scores, placement, regions[-1]))
+                parts.append(_in_original(selected, placement, regions[-1]))
                 if len(parts) == image.count:
                     yield self._joined(image, parts, np.array(regions))
                     parts, regions = [], []
-
-    def _select(self, corners: Tensor, scores: Tensor, placement: Placement, region: np.ndarray) -> Found:
-        selected = select_detections(corners, scores, self.conf, self.iou, self.max_detections)
-        found = Found(*(tensor.cpu().numpy() for tensor in selected))
-        in_original = boxes.clip(placement.to_original(found.corners), tuple(region))
-        inside = (boxes.sizes(in_original) > 0).all(axis=1)  # A box may lie wholly in the grey bars.
-        return Found(in_original[inside], found.scores[inside], found.classes[inside])
 
     def _joined(self, image: Prepared, parts: list[Found], regions: np.ndarray) -> Detections:
         found = parts[0] if len(parts) == 1 else merge_tiles(parts, regions, self.iou, self.max_detections)
         names = [self.classes[index] for index in found.classes.tolist()]
         return Detections(found.corners.astype(np.float32), found.scores, found.classes, names, image.file, image.frame)
+
+
+def _in_original(selected: Selected, placement: Placement, region: np.ndarray) -> Found:
+    found = Found(*(tensor.numpy() for tensor in selected))
+    corners = boxes.clip(placement.to_original(found.corners), tuple(region))
+    inside = (boxes.sizes(corners) > 0).all(axis=1)  # A box may lie wholly in the grey bars.
+    return Found(corners[inside], found.scores[inside], found.classes[inside])
 
 
 def _is_one_source(source: object) -> bool:

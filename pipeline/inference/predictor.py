@@ -14,16 +14,14 @@ class Predictor(nn.Module):
         super().__init__()
         self.network = network.fold_batch_norm().requires_grad_(False)
         self.network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._decoders, self._device, self._dtype = network.decoders(size, device), device, dtype
+        self._decoder, self._dtype = network.decoder(size, device), dtype
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """From what `Network` takes to corners (images, predictions, 4) and scores (images, predictions, classes)."""
-        outputs = list(zip(self._decoders, self.network(images), strict=True))
-        corners = [decoder.decode(logits) for decoder, logits in outputs]
-        scores = [decoder.scores(logits) for decoder, logits in outputs]
-        return torch.cat(corners, dim=1), torch.cat(scores, dim=1)
+        logits = self.network(images)
+        return self._decoder.decode(logits), self._decoder.scores(logits)
 
     @torch.inference_mode()
     def predict(self, canvases: Tensor) -> tuple[Tensor, Tensor]:
-        """As `forward`, from uint8 (images, height, width, 3) on the CPU."""
-        return self(network_input(canvases.to(self._device), self._dtype))
+        """As `forward`, from uint8 (images, height, width, 3)."""
+        return self(network_input(canvases, self._dtype))

@@ -22,7 +22,7 @@ def agent_command(orders: Orders, scratch: str) -> tuple[list[str], dict[str, st
     config = load_config(orders.arguments[0], orders.arguments[1:])
     gpus = 0 if config.train.device == "cpu" else visible_gpus() if orders.gpus is None else orders.gpus
     address, interface = _route_to(orders.peer)
-    settings = replace(orders.rank_settings, reports_dir=scratch)
+    settings = replace(orders.rank_settings, reports_dir=scratch, has_gpu=gpus > 0)
     if Path(orders.endpoint).is_absolute():
         # torch's TCP store listens on every interface. Through files, nothing does, and no two jobs clash.
         endpoint, meeting = f"{orders.endpoint}/agents", "store_type=file"

@@ -1,6 +1,5 @@
 """The default loss of the anchor-free head: task-aligned assignment, CIoU and the quality focal loss."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -24,13 +23,14 @@ _DIVISOR_PER_BOX = 10  # Puts the terms on the scale of the anchor loss, so that
 class AnchorFreeLoss(Loss[Points]):
     needs_anchors = False
 
-    def assign(self, logits: list[Tensor], targets: Targets, decoders: Sequence[Points]) -> list[Assignment]:
-        return [assign_aligned(logits[0], targets, decoders[0])]
+    def assign(self, logits: Tensor, targets: Targets, points: Points) -> Assignment:
+        return assign_aligned(logits, targets, points)
 
-    def head_terms(self, logits: Tensor, wanted: Assignment, points: Points, counts: GlobalCounts, head: int) -> Terms:
-        complete, _ = complete_iou(points.decode(logits), wanted.boxes)
+    def terms(self, logits: Tensor, wanted: Assignment, points: Points, counts: GlobalCounts) -> Terms:
+        sides, classes = logits.split([SIDES, logits.shape[-1] - SIDES], dim=-1)
+        complete, _ = complete_iou(points.decode(sides), wanted.boxes)
         # A score is trained toward its box's quality, and errors that are small already count for little (GFL).
-        goal, classes = wanted.classes, logits[..., SIDES:]
+        goal = wanted.classes
         errors = cross_entropy(classes, goal, reduction="none") * (classes.sigmoid() - goal).square()
         divisor = _DIVISOR_PER_BOX * counts.labels.clamp(min=counts.images)  # Backgrounds alone must not explode.
         return {
@@ -46,7 +46,7 @@ def assign_aligned(logits: Tensor, targets: Targets, points: Points) -> Assignme
     The positives of a box share one weight by merit, so that a box that is still found badly counts in full.
     A positive's goal for its class is its share of the box's best merit, times the box's best IoU.
     """
-    count = len(points.centres)
+    count = logits.shape[1]
     nearby, usable = _points_nearby(targets, points)
     images = torch.arange(len(logits), device=logits.device)[:, None, None]
     overlaps = iou(points.decode(logits)[images, nearby], targets.boxes[:, :, None]) * usable

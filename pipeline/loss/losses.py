@@ -5,7 +5,6 @@ gradient does not depend on how the batch was split.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
@@ -30,29 +29,20 @@ class Loss(ABC, Generic[HeadDecoder]):
     config: LossConfig
     needs_anchors: ClassVar[bool]  # which of the two heads it trains
 
-    def count(self, targets: Targets, decoders: Sequence[HeadDecoder], /) -> Tensor:
-        """What these images add to the divisor. It is needed before the first forward pass of a step."""
+    def count(self, targets: Targets, decoder: HeadDecoder, /) -> Tensor:
+        """What these images add to the divisor. The ranks sum it during the first forward pass of a step."""
         return targets.present.sum()
 
     @abstractmethod
-    def assign(
-        self, logits: list[Tensor], targets: Targets, decoders: Sequence[HeadDecoder], /
-    ) -> list[Assignment]: ...
+    def assign(self, logits: Tensor, targets: Targets, decoder: HeadDecoder, /) -> Assignment: ...
 
     @abstractmethod
-    def head_terms(
-        self, logits: Tensor, wanted: Assignment, decoder: HeadDecoder, counts: GlobalCounts, head: int, /
-    ) -> Terms:
-        """One head's terms, divided but not yet weighted."""
+    def terms(self, logits: Tensor, wanted: Assignment, decoder: HeadDecoder, counts: GlobalCounts, /) -> Terms:
+        """Divided, but not yet weighted."""
 
-    def __call__(
-        self, logits: list[Tensor], targets: Targets, decoders: Sequence[HeadDecoder], counts: GlobalCounts
-    ) -> Terms:
-        """Each term summed over the heads, and their weighted sum as "loss"."""
-        totals: Terms = {}
-        for head, wanted in enumerate(self.assign(logits, targets, decoders)):
-            for name, value in self.head_terms(logits[head], wanted, decoders[head], counts, head).items():
-                totals[name] = totals[name] + value if name in totals else value
+    def __call__(self, logits: Tensor, targets: Targets, decoder: HeadDecoder, counts: GlobalCounts) -> Terms:
+        """The terms, and their weighted sum as "loss"."""
+        terms = self.terms(logits, self.assign(logits, targets, decoder), decoder, counts)
         weights = {"objectness": self.config.objectness, "class": self.config.classes}
-        weighted = [weights.get(name, self.config.box) * value for name, value in totals.items()]
-        return {"loss": sum(weighted[1:], weighted[0]), **totals}
+        weighted = [weights.get(name, self.config.box) * value for name, value in terms.items()]
+        return {"loss": sum(weighted[1:], weighted[0]), **terms}

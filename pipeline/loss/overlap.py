@@ -5,14 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from pipeline.model.heads.anchors import centres_and_sizes
-
 _TINY = 1e-9
 
 
 def iou(first: Tensor, second: Tensor) -> Tensor:
-    shared = (torch.minimum(first[..., 2:], second[..., 2:]) - torch.maximum(first[..., :2], second[..., :2])).clamp(0)
-    return _over_union(shared, first[..., 2:] - first[..., :2], second[..., 2:] - second[..., :2])
+    (lows, highs), (other_lows, other_highs) = first.chunk(2, dim=-1), second.chunk(2, dim=-1)
+    shared = (torch.minimum(highs, other_highs) - torch.maximum(lows, other_lows)).relu()
+    return _over_union(shared, highs - lows, other_highs - other_lows)
 
 
 def shape_iou(first_sizes: Tensor, second_sizes: Tensor) -> Tensor:
@@ -22,17 +21,21 @@ def shape_iou(first_sizes: Tensor, second_sizes: Tensor) -> Tensor:
 
 def complete_iou(predicted: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """CIoU (Zheng et al., arXiv 1911.08287), which also has a gradient for boxes that do not touch, and plain IoU."""
-    overlap = iou(predicted, wanted)
-    (centres, sizes), (wanted_centres, wanted_sizes) = centres_and_sizes(predicted), centres_and_sizes(wanted)
-    hull = torch.maximum(predicted[..., 2:], wanted[..., 2:]) - torch.minimum(predicted[..., :2], wanted[..., :2])
-    distance = (centres - wanted_centres).square().sum(-1) / (hull.square().sum(-1) + _TINY)
+    (lows, highs), (wanted_lows, wanted_highs) = predicted.chunk(2, dim=-1), wanted.chunk(2, dim=-1)
+    sizes, wanted_sizes = highs - lows, wanted_highs - wanted_lows
+    inner = highs.clamp(max=wanted_highs) - lows.clamp(min=wanted_lows)
+    overlap = _over_union(inner.relu(), sizes, wanted_sizes)
+
+    hull, twice_apart = sizes + wanted_sizes - inner, lows + highs - (wanted_lows + wanted_highs)
+    distance = twice_apart.square().sum(-1) / (4 * hull.square().sum(-1) + _TINY)
     aspect = (_diagonal_angle(sizes) - _diagonal_angle(wanted_sizes)).square() * (4 / math.pi**2)
     aspect_weight = (aspect / (1 - overlap + aspect + _TINY)).detach()
     return overlap - distance - aspect_weight * aspect, overlap
 
 
 def _diagonal_angle(sizes: Tensor) -> Tensor:
-    return torch.atan2(sizes[..., 0], sizes[..., 1] + _TINY)
+    widths, heights = sizes.unbind(-1)
+    return torch.atan2(widths, heights + _TINY)
 
 
 def _over_union(shared: Tensor, first: Tensor, second: Tensor) -> Tensor:
@@ -41,4 +44,4 @@ def _over_union(shared: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 
 def _area(sizes: Tensor) -> Tensor:
-    return sizes[..., 0] * sizes[..., 1]  # The gradient of `prod` would wait for the GPU to look for zeros.
+    return torch.mul(*sizes.unbind(-1))  # The gradient of `prod` would wait for the GPU to look for zeros.

@@ -1,4 +1,4 @@
-"""The parts that the losses are made of. Each is a sum over one head's priors; `losses` divides and weights them."""
+"""The errors that the anchor head's losses are made of, for each prior of each image."""
 
 import torch
 from torch import Tensor
@@ -6,32 +6,31 @@ from torch.nn.functional import binary_cross_entropy_with_logits as cross_entrop
 from torch.nn.functional import softplus
 
 from pipeline.loss.assign import Assignment
-from pipeline.loss.overlap import complete_iou
-from pipeline.model.heads.anchors import Grid
+from pipeline.model.heads.anchors import Priors
 from pipeline.model.specs import BOX_FIELDS
 
 
-def overlap_error(logits: Tensor, wanted: Assignment, grid: Grid) -> tuple[Tensor, Tensor]:
-    """1 - CIoU over the positives, and each prior's IoU with its box."""
-    complete, plain = complete_iou(grid.decode(logits), wanted.boxes)
-    return ((1 - complete) * wanted.weight).sum(), plain.detach()
+def split_fields(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The box, the objectness and the classes. Each slice would have a gradient as large as all the logits."""
+    box, objectness, classes = logits.split([4, 1, logits.shape[-1] - BOX_FIELDS], dim=-1)
+    return box, objectness.squeeze(-1), classes
 
 
-def coordinate_errors(logits: Tensor, wanted: Assignment, grid: Grid, weight: Tensor | float = 1.0) -> Tensor:
-    """Four sums: cross-entropy of the x and y offsets, and squared error of the log width and height."""
-    offsets, log_sizes = grid.encode(wanted.boxes)
-    offset_errors = cross_entropy(logits[..., :2], offsets.clamp(0, 1), reduction="none")
-    errors = torch.cat([offset_errors, (logits[..., 2:4] - log_sizes).square()], dim=-1)
-    return torch.where(wanted.positive[..., None], errors * weight, 0).sum((0, 1))
+def coordinate_errors(box: Tensor, wanted: Assignment, priors: Priors) -> Tensor:
+    """Four for each positive: cross-entropy of the x and y offsets, and squared error of the log width and height."""
+    offsets, log_sizes = priors.encode(wanted.boxes)
+    offset_errors = cross_entropy(box[..., :2], offsets.clamp(0, 1), reduction="none")
+    errors = torch.cat([offset_errors, (box[..., 2:] - log_sizes).square()], dim=-1)
+    return torch.where(wanted.positive[..., None], errors, 0)
 
 
-def objectness_error(logits: Tensor, wanted: Assignment, negatives_weight: float, goal: Tensor | float = 1.0) -> Tensor:
+def objectness_errors(
+    objectness: Tensor, wanted: Assignment, negatives_weight: float, goal: Tensor | float = 1.0
+) -> Tensor:
     """Cross-entropy toward `goal` on positives, and toward 0 on negatives."""
-    objectness = logits[..., 4]
-    toward_zero = softplus(objectness)
-    return ((toward_zero - goal * objectness) * wanted.weight + negatives_weight * toward_zero * wanted.negative).sum()
+    weight = wanted.weight + negatives_weight * wanted.negative
+    return softplus(objectness) * weight - objectness * (goal * wanted.weight)
 
 
-def class_error(logits: Tensor, wanted: Assignment) -> Tensor:
-    errors = cross_entropy(logits[..., BOX_FIELDS:], wanted.classes.to(logits.dtype), reduction="none")
-    return (errors.sum(-1) * wanted.weight).sum()
+def class_errors(classes: Tensor, wanted: Assignment) -> Tensor:
+    return cross_entropy(classes, wanted.classes.to(classes.dtype), reduction="none").sum(-1) * wanted.weight

@@ -1,6 +1,6 @@
 """A detector's network: a backbone, a neck and a head."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -18,7 +18,7 @@ from pipeline.model.shapes import feature_shapes, image_shape
 
 
 class Network(nn.Module):
-    backbone: Any  # Each part takes a list of maps and gives a list.
+    backbone: Any  # It and the neck each take a list of maps and give a list.
     neck: nn.Module
     head: Head
 
@@ -38,17 +38,17 @@ class Network(nn.Module):
             self.backbone = TimmBackbone(backbone)
         self.neck = LayerGraph(neck, features) if isinstance(neck, specs.Graph) else PathAggregationNeck(neck, features)
         self.head = AnchorHead(head, mixed) if isinstance(head, specs.AnchorHead) else AnchorFreeHead(head, mixed)
-        self._decoders: dict[tuple[Size, torch.device], Sequence[Decoder]] = {}
+        self._decoders: dict[tuple[Size, torch.device], Decoder] = {}
         self._in_eval_mode: list[nn.Module] = []  # so that their BatchNorm keeps its statistics
 
-    def forward(self, images: Tensor) -> list[Tensor]:
+    def forward(self, images: Tensor) -> Tensor:
         """From RGB in 0..1 (images, 3, height, width) to the head's logits."""
         return self.head(self.neck(self.backbone([images])))
 
-    def decoders(self, size: Size, device: torch.device) -> Sequence[Decoder]:
+    def decoder(self, size: Size, device: torch.device) -> Decoder:
         if (size, device) not in self._decoders:
             _, maps = feature_shapes(self.architecture, size)
-            self._decoders[size, device] = self.head.decoders(maps, size, device)
+            self._decoders[size, device] = self.head.decoder(maps, size, device)
         return self._decoders[size, device]
 
     def freeze(self, modules: Iterable[nn.Module]) -> None:
@@ -74,3 +74,9 @@ class Network(nn.Module):
 def network_input(images: Tensor, dtype: torch.dtype) -> Tensor:
     """From uint8 (images, height, width, 3) to what `Network` takes. The memory is already channels-last."""
     return images.permute(0, 3, 1, 2).to(dtype) / 255
+
+
+def run_network(network: nn.Module, images: Tensor, dtype: torch.dtype) -> Tensor:
+    """The logits of uint8 images, in mixed precision."""
+    with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
+        return network(network_input(images, dtype))

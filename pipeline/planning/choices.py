@@ -13,6 +13,7 @@ from pipeline.data.shard_reader import ShardSet
 from pipeline.errors import UserError
 from pipeline.imaging.images import Size
 from pipeline.imaging.tiling import Tiling
+from pipeline.planning.scaling import SCALED_KEYS, scaled_values
 
 CPU_MODEL, GPU_MODEL = "timm/mobilenetv3_large_100.ra_in1k", "timm/resnet50.a1_in1k"
 _SIDES_ON_CPU, _SIDES_ON_GPU = (320, 512), (640, 1024)  # the least and the most for the input's longer side
@@ -45,7 +46,8 @@ def open_keys(config: Config) -> list[str]:
     values, train = {key: value for key, value, _ in settings(config)}, config.train
     length = [] if train.steps else ["train.steps"] if train.minutes else ["train.epochs"]
     keys = ["model.name", "model.tile_scale", "model.size", "train.batch_size", "train.freeze_until", *length]
-    return [key for key in keys if values[key] in (None, AUTO)]
+    scaled = [key for key in SCALED_KEYS if train.reference_batch and key not in config.given]
+    return [key for key in keys if values[key] in (None, AUTO)] + scaled
 
 
 def choose(config: Config, train: ShardSet, machine: Machine) -> Choices:
@@ -61,7 +63,10 @@ def choose(config: Config, train: ShardSet, machine: Machine) -> Choices:
     choices: Choices = {}
     for key in filter(rules.__contains__, open_keys(config)):
         choices[key] = rules[key](applied(config, choices), train, machine)
-    return choices
+    chosen = applied(config, choices)
+    reason = f"the recipe's value is for a batch of {config.train.reference_batch}, not {chosen.train.batch_size}"
+    scaled = scaled_values(chosen).items()
+    return choices | {key: Choice(value, reason) for key, value in scaled if key not in config.given}
 
 
 def check_boxes_survive(config: Config, train: ShardSet) -> None:
@@ -103,9 +108,10 @@ def _size(config: Config, train: ShardSet, machine: Machine) -> Choice:
     return Choice(list(size), f"the images' shape, with three boxes in four over {small_share * max(size):.0f} pixels")
 
 
-def _batch_size(_config: Config, train: ShardSet, machine: Machine) -> Choice:
+def _batch_size(config: Config, _train: ShardSet, machine: Machine) -> Choice:
     if machine.has_gpus:
-        return Choice(max(32, 16 * machine.ranks), "16 images for each GPU, and 32 at least")
+        least = config.train.reference_batch or 32
+        return Choice(max(least, 16 * machine.ranks), f"16 images for each GPU, and {least} at least")
     return Choice(max(8, 4 * machine.ranks), "4 images for each CPU rank, and 8 at least")
 
 

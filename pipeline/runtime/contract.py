@@ -50,6 +50,7 @@ class RankSettings(msgspec.Struct, frozen=True):
 
     node_name: str = ""  # for messages
     cores: int | None = None  # of each rank, when several nodes share one machine
+    has_gpu: bool = False  # The rank was started for a GPU, and must not fall back to the CPU.
     has_node_log: bool = False  # Standard error goes to a file that the user is not watching.
     caller_socket: str = ""  # where `pipeline.train` waits for rank 0's rows
     reports_dir: str = ""

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from pipeline.errors import LostPeer, UserError
 from pipeline.runtime.contract import RankSettings, own_rank, world_size
-from pipeline.runtime.hardware import choose_device
+from pipeline.runtime.hardware import choose_device, require_working_driver
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +36,18 @@ class World:
         return self.rank == 0
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor)
-        return tensor
+        return self.start_sum(tensor)()
+
+    def start_sum(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """The sum goes on beside other work, until the function that this gives is called."""
+        work = dist.all_reduce(tensor, async_op=True) if self.size > 1 else None
+
+        def finished() -> torch.Tensor:
+            if work:
+                work.wait()
+            return tensor
+
+        return finished
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether some rank has it set."""
@@ -93,6 +102,9 @@ def means_lost_peer(error: BaseException) -> bool:
 def join_world(device_name: str, timeout: timedelta = _LEAST_TIMEOUT) -> Iterator[World]:
     """Join the job that torchrun describes in the environment."""
     rank, size = own_rank(), world_size()
+    if device_name == "auto":
+        require_working_driver()
+        device_name = "cuda" if RankSettings.current().has_gpu else device_name
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", "0")))
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -1,10 +1,14 @@
 """Choosing a device and a precision from what the hardware reports."""
 
+import re
+import warnings
+
 import torch
 
 from pipeline.config.schema import Precision
 from pipeline.errors import UserError
 
+_OTHER_BUILD = "install a torch for an older CUDA: make setup TORCH_INDEX=https://download.pytorch.org/whl/cu126."
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -15,10 +19,34 @@ def choose_device(name: str, index: int = 0) -> torch.device:
         raise UserError(f"'{name}' is not a device. Use auto, cpu, cuda or cuda:N.")
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
+    require_working_driver()
     index, visible = int(number or index), torch.cuda.device_count()
     if index >= visible:
         raise UserError(f"Device cuda:{index} is needed, and {visible} GPUs are visible. Use fewer GPUs, or the cpu.")
+    _require_kernels_for(index)
     return torch.device("cuda", index)
+
+
+def require_working_driver() -> None:
+    """torch counts GPUs through NVML, which also sees those that its own CUDA runtime cannot start."""
+    with warnings.catch_warnings(record=True, action="always") as causes:
+        is_broken = torch.cuda.device_count() > 0 and not torch.cuda.is_available()
+    if is_broken:
+        cause = "".join(f" ({str(cause.message).partition('. ')[0]})" for cause in causes[:1])
+        raise UserError(
+            f"torch {torch.__version__} cannot start CUDA {torch.version.cuda} on this machine's GPUs{cause}. "
+            f"Upgrade the NVIDIA driver (CUDA 13 needs 580), or {_OTHER_BUILD} To use the CPU, set train.device=cpu."
+        )
+
+
+def _require_kernels_for(index: int) -> None:
+    major, minor = torch.cuda.get_device_capability(index)
+    built_for = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if 10 * major + minor < min(built_for, default=0):
+        raise UserError(
+            f"{torch.cuda.get_device_name(index)} is too old for torch {torch.__version__}, which has no code for "
+            f"compute capability {major}.{minor}. Use a newer GPU, or {_OTHER_BUILD}"
+        )
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:

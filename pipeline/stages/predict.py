@@ -9,7 +9,6 @@ from pathlib import Path
 import cv2
 import msgspec
 import numpy as np
-import torch
 
 from pipeline.errors import UserError
 from pipeline.filesystem.files import atomic_write
@@ -93,7 +92,7 @@ def _images(detector: Detector, targets: dict[Path, Path], unreadable: list[Path
         found.drawn_on(found.file).save(targets[found.file], quality=90)
         return found
 
-    threads = torch.get_num_threads()
+    threads = detector.decoding_threads
     prepared = map_ahead(prepare, with_bar(targets, "Images", len(targets)), threads, detector.images_ahead)
     return map_ahead(draw, detector.detect(filter(None, prepared)), threads, ahead=2 * threads)
 

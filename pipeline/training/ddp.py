@@ -7,10 +7,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from pipeline.config.schema import TrainConfig
+from pipeline.data.batch import blank_batch
 from pipeline.errors import UserError
 from pipeline.imaging.images import Size
-from pipeline.model.network import Network, network_input
+from pipeline.model.network import Network, run_network
 from pipeline.runtime.distributed import World
+
+_LEAST_IMAGES_FOR_BATCH_NORM = 8  # Its error climbs fast below this (Wu and He, arXiv 1803.08494).
 
 
 def wrap_ddp(network: nn.Module, world: World, size: Size) -> nn.Module:
@@ -26,9 +30,20 @@ def wrap_ddp(network: nn.Module, world: World, size: Size) -> nn.Module:
     return model
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
 def gradient_sync(model: nn.Module, enabled: bool) -> AbstractContextManager:
     """Ranks exchange gradients once a step, in the last micro-batch."""
     return nullcontext() if enabled or not isinstance(model, DistributedDataParallel) else model.no_sync()
+
+
+def synchronises_batch_norm(train: TrainConfig, world: World) -> bool:
+    if train.sync_batch_norm is not None:
+        return train.sync_batch_norm
+    images = min(train.global_batch // world.size, train.micro_batch_size or train.global_batch)
+    return world.device.type == "cuda" and world.size > 1 and images < _LEAST_IMAGES_FOR_BATCH_NORM
 
 
 def synchronise_batch_norm(network: Network, world: World) -> None:
@@ -44,7 +59,5 @@ def _settle_buckets(model: DistributedDataParallel, world: World, size: Size) ->
 
     A blank pass gets that done, so that the first step after a resume adds up as it did in the unbroken run.
     """
-    blank = torch.zeros(1, size[1], size[0], 3, dtype=torch.uint8, device=world.device)
-    logits = model.eval()(network_input(blank, torch.float32))
-    torch.stack([head.sum() for head in logits]).sum().backward()
+    run_network(model.eval(), blank_batch(1, size, world.device).images, torch.float32).sum().backward()
     model.train().zero_grad()

@@ -40,8 +40,8 @@ def _diverged(cause: str) -> UserError:
 class RunningStatistics:
     """BatchNorm updates its statistics in the forward pass, so skipping a step means putting them back."""
 
-    def __init__(self, network: nn.Module) -> None:
-        self._buffers = [buffer for name, buffer in network.named_buffers() if name.endswith(("_mean", "_var"))]
+    def __init__(self, buffers: list[Tensor]) -> None:
+        self._buffers = buffers
         self._before = torch.cat(self._buffers) if self._buffers else None
 
     def restore(self) -> None:

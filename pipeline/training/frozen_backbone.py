@@ -21,7 +21,7 @@ class OnFrozenBackbone(nn.Module):
         self.backbone, self.neck, self.head = fixed.backbone.requires_grad_(False), network.neck, network.head
         self._set_network_mode = network.train
 
-    def forward(self, images: Tensor) -> list[Tensor]:
+    def forward(self, images: Tensor) -> Tensor:
         return self.head(self.neck(self.backbone([images])))
 
     def train(self, mode: bool = True) -> Self:

@@ -43,7 +43,7 @@ class Schedule:
                 return config.factor ** sum(step >= round(share * self.total_steps) for share in config.milestones)
 
 
-def build_optimizer(network: Network, config: OptimizerConfig, dtype: torch.dtype) -> Optimizer:
+def build_optimizer(network: Network, config: OptimizerConfig) -> Optimizer:
     """Each group carries its `peak_lr`, and the `name` under which its rate is logged."""
     in_backbone = set(network.backbone.parameters())
     in_heads = {parameter for layer in network.head.output_layers() for parameter in layer.parameters()}
@@ -62,12 +62,12 @@ def build_optimizer(network: Network, config: OptimizerConfig, dtype: torch.dtyp
             "orthogonal": config.name == "muon" and mixes_channels,
         }
         groups.setdefault(tuple(group.values()), group | {"params": []})["params"].append(parameter)
-    optimizer = _optimizer(list(groups.values()), config, dtype)
+    optimizer = _optimizer(list(groups.values()), config)
     _create_state(optimizer)
     return optimizer
 
 
-def _optimizer(groups: list[dict[str, Any]], config: OptimizerConfig, dtype: torch.dtype) -> Optimizer:
+def _optimizer(groups: list[dict[str, Any]], config: OptimizerConfig) -> Optimizer:
     momentum, betas = config.momentum, (config.momentum, 0.999)
     match config.name:
         case "sgd" | "nesterov":
@@ -77,7 +77,7 @@ def _optimizer(groups: list[dict[str, Any]], config: OptimizerConfig, dtype: tor
         case "adamw":
             return torch.optim.AdamW(groups, lr=0, betas=betas, fused=True)
         case "muon":
-            return Muon(groups, (momentum, 0.99), torch.float32 if dtype == torch.float16 else dtype)
+            return Muon(groups, (momentum, 0.99))
         case "rmsprop":
             return torch.optim.RMSprop(groups, lr=0, momentum=momentum, foreach=True)  # It has no fused form.
 

@@ -62,7 +62,7 @@ class Saver:
 
     def mark_whole(self, step: int) -> None:
         """The step is taken and recorded. Until the next update, it can be rescued."""
-        self._rescuable = step, RunningStatistics(self._state.network)
+        self._rescuable = step, RunningStatistics(self._state.running_statistics)
 
     def before_update(self) -> None:
         with self._rescuing:

@@ -17,7 +17,7 @@ from pipeline.planning.plan import Plan
 from pipeline.runtime.contract import RankSettings
 from pipeline.runtime.distributed import World
 from pipeline.runtime.parallel import usable_cores
-from pipeline.training.ddp import synchronise_batch_norm
+from pipeline.training.ddp import synchronise_batch_norm, synchronises_batch_norm
 from pipeline.training.depthwise import use_fast_depthwise
 
 _MAX_DEFAULT_WORKERS = 8
@@ -27,11 +27,11 @@ def create_network(plan: Plan, world: World, dtype: torch.dtype, is_new: bool) -
     """The network, and where its weights came from. A resumed run's are left to its checkpoint."""
     config, card = plan.config, plan.card
     torch.manual_seed(config.run.seed)
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.deterministic = True
     network = Network(card.architecture, card.size)
     # Rank 0 alone reads or downloads the weights, and DDP hands them round.
     origin = world.on_main(lambda: initialise(network, config.model, card.classes)) if is_new else ""
-    if config.train.sync_batch_norm:
+    if synchronises_batch_norm(config.train, world):
         synchronise_batch_norm(network, world)
     _freeze(network, config.train, config.model.starts_trained)
     if world.device.type == "cpu" and dtype == torch.bfloat16:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ class TrainState:
         # so the other precisions use one whose scale stays at 1.
         scaler = torch.amp.GradScaler(device.type, init_scale=1024.0 if dtype == torch.float16 else 1.0)
         skipped = torch.zeros((), dtype=torch.int64, device=device)
-        return cls(network, build_optimizer(network, optimizer, dtype), ModelEma(network, ema_decay), scaler, skipped)
+        return cls(network, build_optimizer(network, optimizer), ModelEma(network, ema_decay), scaler, skipped)
 
     def tensors(self) -> dict[str, Tensor]:
         """By name. All but the scaler's are the live tensors."""
@@ -52,6 +53,10 @@ class TrainState:
     def has_finite_weights(self) -> bool:
         weights = [tensor for tensor in self.network.state_dict().values() if tensor.is_floating_point()]
         return bool(torch.stack([tensor.sum() for tensor in weights]).isfinite().all())
+
+    @cached_property
+    def running_statistics(self) -> list[Tensor]:
+        return [buffer for name, buffer in self.network.named_buffers() if name.endswith(("_mean", "_var"))]
 
     def statistics_names(self) -> set[str]:
         """BatchNorm statistics differ by rank and do not affect the gradient. Rank 0's are the ones that count."""

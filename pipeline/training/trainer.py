@@ -1,5 +1,6 @@
 """The trainer: one rank's share of the training loop."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -7,27 +8,30 @@ from typing import NamedTuple
 
 import torch
 
-from pipeline.data.batch import Batch, Targets
+from pipeline.data.batch import Batch, blank_batch
 from pipeline.filesystem.outages import is_riding_out
 from pipeline.loss.factory import build_loss
 from pipeline.loss.losses import GlobalCounts, Terms
-from pipeline.model.network import network_input
+from pipeline.model.network import run_network
 from pipeline.planning.plan import Plan
 from pipeline.runtime.distributed import World
 from pipeline.runtime.hardware import choose_dtype
 from pipeline.store.checkpoints import Checkpoint, load_checkpoint
 from pipeline.tracking.metrics_log import Row
 from pipeline.training.batch_wait import BatchWait
-from pipeline.training.compiling import compile_loss, should_compile
-from pipeline.training.ddp import gradient_sync, wrap_ddp
+from pipeline.training.compiling import compile_loss, compile_network, keeping_compiled_code, should_compile
+from pipeline.training.ddp import gradient_sync, unwrapped, wrap_ddp
 from pipeline.training.divergence import RunningStatistics, clip_gradients, require_few_skips
 from pipeline.training.frozen_backbone import OnFrozenBackbone
+from pipeline.training.memory import count_passes
 from pipeline.training.optim import Schedule
 from pipeline.training.recorder import Recorder
 from pipeline.training.saver import Saver
-from pipeline.training.setup import create_network
+from pipeline.training.setup import create_network, own_lanes
 from pipeline.training.state import TrainState
 from pipeline.training.throughput import Meter
+
+_GPU_STEPS_PER_VOTE = 4  # A vote among many ranks takes a good part of a GPU's step.
 
 
 class Hooks(NamedTuple):
@@ -55,17 +59,20 @@ class Trainer:
         self.schedule = Schedule(config.schedule, self.total_steps, dataset.order.steps_per_epoch)
         self.loss = build_loss(config.loss, plan.card.architecture.head)
         self.compute_loss: Callable[..., Terms] = self.loss
-        if should_compile(config.train, self.total_steps, world.device):
-            self.compile()
+        self.passes = count_passes(plan, world, network, self.loss, self.dtype)
+        if should_compile(plan, world):
+            with keeping_compiled_code(plan, world):
+                self.compile()
+                self._rehearse()
 
     def train(self, batches: Iterator[Batch], saver: Saver, recorder: Recorder | None, hooks: Hooks) -> bool:
         """Go on until the last step, or until any rank is asked to stop. Gives False if that was by a signal."""
         world = self.world
         meter, has_enough = Meter(world, self.config.train.global_batch, self.total_steps), False
-        with closing(BatchWait(batches, world.device)) as next_batch:
+        with closing(BatchWait(batches, world.device)) as next_batches:
             while self.step < self.total_steps:
                 with meter.timing("data"):
-                    is_ready = next_batch.is_ready()
+                    is_ready = next_batches.are_ready(self._steps_to_next_vote())
                 # Signals, clocks and storage differ by rank, so the ranks vote.
                 has_enough, signalled, overdue, waiting, outage = world.any(
                     has_enough, hooks.should_stop(), saver.is_overdue, not is_ready, not is_ready and is_riding_out()
@@ -76,10 +83,15 @@ class Trainer:
                     break
                 if outage:
                     hooks.heartbeat(self.step)
-                if not waiting:
-                    has_enough = self._advance(next_batch.take(), meter, saver, recorder, hooks)
+                for batch in [] if waiting else next_batches.take():
+                    has_enough = self._advance(batch, meter, saver, recorder, hooks)
         saver.wait()
         return has_enough or self.step == self.total_steps
+
+    def _steps_to_next_vote(self) -> int:
+        """A vote follows each row of metrics, since `on_step` may ask for a stop there."""
+        most, every = (_GPU_STEPS_PER_VOTE if self.world.device.type == "cuda" else 1), self.config.tracking.every_steps
+        return min(most, every - self.step % every, self.total_steps - self.step)
 
     def _advance(self, batch: Batch, meter: Meter, saver: Saver, recorder: Recorder | None, hooks: Hooks) -> bool:
         """Take a step, and record and save what is due. Gives whether `on_step` has seen enough."""
@@ -107,7 +119,7 @@ class Trainer:
             group["lr"] = group["peak_lr"] * self.schedule.factor(step)
         # Dropout must not depend on how many steps this process has taken.
         torch.manual_seed(hash((self.config.run.seed, step, self.world.rank)))
-        statistics = RunningStatistics(state.network)
+        statistics = RunningStatistics(state.running_statistics)
 
         terms = self.accumulate_gradients(batch, step)
         before_update()
@@ -124,28 +136,37 @@ class Trainer:
 
     def accumulate_gradients(self, batch: Batch, step: int) -> Terms:
         model = self.frozen_model if step < self.frozen_steps else self.model
-        count, height, width, _ = batch.images.shape
-        decoders = self.state.network.decoders((width, height), self.world.device)
-        counts = GlobalCounts(self.config.train.global_batch, self.world.sum(self.loss.count(batch.targets, decoders)))
+        decoder = self.state.network.decoder(batch.size, self.world.device)
+        labels = self.world.start_sum(self.loss.count(batch.targets, decoder))
 
         totals: Terms = {}
-        size = self.config.train.micro_batch_size or count
-        for start in range(0, count, size):
-            part = slice(start, start + size)
-            with gradient_sync(model, enabled=part.stop >= count):
-                with torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                    logits = model(network_input(batch.images[part], self.dtype))
-                targets = Targets(*(tensor[part] for tensor in batch.targets))
-                terms = self.compute_loss(logits, targets, decoders, counts)
+        for number, (images, targets) in enumerate(batch.split(self.passes), 1):
+            with gradient_sync(model, enabled=number == self.passes):
+                logits = run_network(model, images, self.dtype)
+                terms = self.compute_loss(
+                    logits, targets, decoder, GlobalCounts(self.config.train.global_batch, labels())
+                )
                 # DDP divides by the number of ranks, and the loss is divided by global counts already.
                 self.state.scaler.scale(terms["loss"] * self.world.size).backward()
-            totals = {name: value.detach() + totals.get(name, 0) for name, value in terms.items()}
+            totals = {
+                name: value.detach() + totals[name] if totals else value.detach() for name, value in terms.items()
+            }
         return totals
 
     def compile(self, backend: str | Callable = "inductor") -> None:
         for model in {self.model, self.frozen_model}:
-            model.compile(backend=backend, dynamic=False)
+            compile_network(unwrapped(model), backend)
         self.compute_loss = compile_loss(self.loss, backend)
+
+    def _rehearse(self) -> None:
+        """Compile now, on blank images. No work is unsaved yet, so a stop need not wait for the compiler."""
+        statistics = RunningStatistics(self.state.running_statistics)
+        images = len(own_lanes(self.config.train, self.world))
+        steps = {step < self.frozen_steps: step for step in (self.step, self.total_steps - 1)}  # one for each model
+        for step, size in itertools.product(steps.values(), self.plan.dataset.input_sizes):
+            self.accumulate_gradients(blank_batch(images, size, self.world.device), step)
+            self.state.optimizer.zero_grad()
+        statistics.restore()
 
     def _is_due(self, every: int) -> bool:
         return self.step == self.total_steps or (every > 0 and self.step % every == 0)

@@ -13,7 +13,7 @@ from pipeline.data import cache, storage
 from pipeline.data.loader import create_loader
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.storage import Folder
-from pipeline.errors import UserError
+from pipeline.errors import Outage, UserError
 from pipeline.planning.plan import train_dataset
 from servers import FaultyProxy, FileServer, s3_environment, s3_server, serving
 from support import CPU, LAUNCH, micro_settings, run
@@ -104,7 +104,7 @@ def test_giving_up_names_the_shard(shards):
     with (
         serving(FileServer(shards)) as url,
         serving(FaultyProxy(url, [None] + ["cut"] * 999)) as faulty,
-        pytest.raises(UserError, match=r"val-000000\.tar could not be reached in 2 tries"),
+        pytest.raises(Outage, match=r"val-000000\.tar could not be reached in 2 tries"),
     ):
         batches(f"{faulty}/val", "data.retries=1", "data.outage_minutes=0")
 

@@ -16,7 +16,6 @@ from pipeline.data.storage import Folder
 from pipeline.evaluation.detection import detect_all
 from pipeline.evaluation.scoring import score_scene
 from pipeline.inference.postprocess import select_detections
-from support import needs_cuda
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +73,10 @@ def test_selection_equals_plain_nms_over_every_candidate(seed, limit, conf):
     predictions, classes = (scores > conf).nonzero(as_tuple=True)
     kept = batched_nms(corners[predictions], scores[predictions, classes], classes, 0.45)[:limit]
     expected = corners[predictions[kept]], scores[predictions, classes][kept], classes[kept]
-    torch.testing.assert_close(select_detections(corners, scores, conf, 0.45, limit), expected)
+    batch = torch.stack([corners, corners]), torch.stack([scores * 0, scores])
+    nothing, found = select_detections(*batch, conf, 0.45, limit)
+    torch.testing.assert_close(found, expected)
+    assert not len(nothing[0])
 
 
 def test_torch_onnx_runtime_and_opencv_give_the_same_ap(model, detector, shards, cli, tmp_path):
@@ -96,8 +98,7 @@ def test_torch_onnx_runtime_and_opencv_give_the_same_ap(model, detector, shards,
     assert figures[0] > 0.2 and figures == pytest.approx([figures[0]] * 3, abs=0.003)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_the_fast_precision_finds_the_same_best_box(device, model, detector, photo):
+def test_the_fast_precision_finds_the_same_best_box(model, detector, photo):
     # With NMS off, since rounding may change which of two near-equal boxes it keeps.
-    fast, exact = Detector.load(model, device=device, iou=1)(photo), detector(photo)
+    fast, exact = Detector.load(model, device="cpu", iou=1)(photo), detector(photo)
     assert box_iou(torch.from_numpy(fast.boxes), torch.from_numpy(exact.boxes[:1])).max() > 0.95

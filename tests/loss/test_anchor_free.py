@@ -26,7 +26,7 @@ def random_logits(images):
 
 def loss_of(logits, targets, counts=None):
     counts = counts or GlobalCounts(len(logits), targets.present.sum())
-    return AnchorFreeLoss(LossConfig())([logits], targets, [POINTS], counts)["loss"]
+    return AnchorFreeLoss(LossConfig())(logits, targets, POINTS, counts)["loss"]
 
 
 @given(a_box)

@@ -14,7 +14,8 @@ from pipeline.loss.anchors import AnchorLoss
 from pipeline.loss.factory import build_loss
 from pipeline.loss.losses import GlobalCounts
 from pipeline.loss.overlap import complete_iou
-from pipeline.model.heads.anchors import Grid
+from pipeline.model.heads.anchors import Priors
+from pipeline.model.shapes import Shape
 from pipeline.model.specs import AnchorHead, Yolo
 from support import CPU, real_data, targets_of
 
@@ -26,23 +27,25 @@ a_box = st.tuples(st.floats(0, 100), st.floats(0, 70), st.floats(1, 120), st.flo
 )
 
 
+LEVELS = [(32, (1, 2, 3)), (16, (0, 1))]  # The masks overlap, as some published ones do.
+COUNTS = [4 * 3 * 3, 8 * 6 * 2]
+
+
 def grids(scale_xy=1.0):
-    # The masks overlap, as some published ones do.
-    heads = [(32, (1, 2, 3)), (16, (0, 1))]
-    return [
-        Grid.build(Yolo(ANCHORS, mask, CLASSES, scale_xy), WIDTH // stride, HEIGHT // stride, (WIDTH, HEIGHT), CPU)
-        for stride, mask in heads
+    levels = [
+        (Yolo(ANCHORS, mask, CLASSES, scale_xy), Shape(1, HEIGHT // stride, WIDTH // stride)) for stride, mask in LEVELS
     ]
+    return Priors.build(levels, (WIDTH, HEIGHT), CPU)
 
 
-def random_logits(images, heads):
+def random_logits(images):
     torch.manual_seed(0)
-    return [(torch.randn(images, grid.count, 5 + CLASSES) / 2).requires_grad_() for grid in heads]
+    return torch.cat([torch.randn(images, count, 5 + CLASSES) / 2 for count in COUNTS], dim=1).requires_grad_()
 
 
-def terms_of(recipe, logits, targets, heads, *overrides):
+def terms_of(recipe, logits, targets, priors, *overrides):
     loss = build_loss(load_config(recipe, overrides).loss, AnchorHead(()))
-    return loss(logits, targets, heads, GlobalCounts(len(targets.boxes), loss.count(targets, heads)))
+    return loss(logits, targets, priors, GlobalCounts(len(targets.boxes), loss.count(targets, priors)))
 
 
 @given(a_box, a_box)
@@ -55,57 +58,52 @@ def test_overlaps_agree_with_torchvision(first, second):
 
 @given(a_box)
 def test_the_default_gives_any_box_priors_that_can_decode_to_it(box):
-    loss, count = AnchorLoss(LossConfig()), 0
-    heads = grids(scale_xy=2.0)
-    for grid, wanted in zip(heads, loss.assign(random_logits(1, heads), targets_of([(1, *box)]), heads), strict=True):
-        offsets, log_sizes = grid.encode(wanted.boxes)
-        decoded = grid.decode(torch.cat([offsets.logit(), log_sizes], dim=-1))[wanted.positive]
-        assert torch.allclose(decoded, torch.tensor(box), atol=1e-2)
-        assert wanted.classes[wanted.positive].tolist() == [[False, True, False]] * len(decoded)
-        count += len(decoded)
-    assert count >= 1
+    priors = grids(scale_xy=2.0)
+    wanted = AnchorLoss(LossConfig()).assign(random_logits(1), targets_of([(1, *box)]), priors)
+    offsets, log_sizes = priors.encode(wanted.boxes)
+    decoded = priors.decode(torch.cat([offsets.logit(), log_sizes], dim=-1))[wanted.positive]
+    assert len(decoded) and torch.allclose(decoded, torch.tensor(box), atol=1e-2)
+    assert wanted.classes[wanted.positive].tolist() == [[False, True, False]] * len(decoded)
 
 
 def test_the_default_takes_the_nearby_priors_that_predict_a_box_best():
-    heads, box = grids(2.0), (44.0, 36.0, 76.0, 72.0)
-    logits = [torch.full((1, grid.count, 5 + CLASSES), -3.0) for grid in heads]
-    # By row, column and anchor: three priors that can reach the centre, and one far away.
-    exact, far = [[(1 * 4 + 1) * 3 + 1, (2 * 4 + 2) * 3 + 2], [(3 * 8 + 3) * 2 + 1]], 0
-    for head, grid, priors in zip(logits, heads, exact, strict=True):
-        offsets, log_sizes = grid.encode(torch.tensor(box).expand(1, grid.count, 4))
-        head[0, priors, :4] = torch.cat([offsets.logit(), log_sizes], dim=-1)[0, priors]
-        head[0, far, 4:] = 9
-    chosen = AnchorLoss(LossConfig()).assign(logits, targets_of([(1, *box)]), heads)
-    assert [wanted.positive[0].nonzero()[:, 0].tolist() for wanted in chosen] == exact
+    priors, box = grids(2.0), (44.0, 36.0, 76.0, 72.0)
+    logits = torch.full((1, priors.count, 5 + CLASSES), -3.0)
+    # By level, row, column and anchor: three priors that can reach the centre, and two far away.
+    exact, far = [(1 * 4 + 1) * 3 + 1, (2 * 4 + 2) * 3 + 2, COUNTS[0] + (3 * 8 + 3) * 2 + 1], [0, COUNTS[0]]
+    offsets, log_sizes = priors.encode(torch.tensor(box).expand(1, priors.count, 4))
+    logits[0, exact, :4] = torch.cat([offsets.logit(), log_sizes], dim=-1)[0, exact]
+    logits[0, far, 4:] = 9
+    wanted = AnchorLoss(LossConfig()).assign(logits, targets_of([(1, *box)]), priors)
+    assert wanted.positive[0].nonzero()[:, 0].tolist() == exact
 
 
 def test_a_crowd_is_neither_positive_nor_negative():
-    grid = grids(2.0)[0]
-    (wanted,) = AnchorLoss(LossConfig()).assign(random_logits(1, [grid]), targets_of([(CROWD, 0, 0, 64, 96)]), [grid])
+    wanted = AnchorLoss(LossConfig()).assign(random_logits(1), targets_of([(CROWD, 0, 0, 64, 96)]), grids(2.0))
     assert not wanted.positive.any()
-    assert torch.equal(wanted.negative[0], grid.prior_cells[:, 0] >= 2)
+    assert wanted.negative[0].tolist() == ([False] * 6 + [True] * 6) * 3 + ([False] * 8 + [True] * 8) * 6
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_with_no_boxes_objectness_still_trains_and_every_output_has_a_gradient(recipe):
-    logits = random_logits(2, grids())
+    logits = random_logits(2)
     terms = terms_of(recipe, logits, targets_of([], []), grids())
     terms["loss"].backward()
     assert terms["class"] == 0
-    assert all((head.grad[..., 4] > 0).all() and head.grad.count_nonzero() == head[..., 4].numel() for head in logits)
+    assert (logits.grad[..., 4] > 0).all() and logits.grad.count_nonzero() == logits[..., 4].numel()
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("logit", [-1e4, 1e4])
 def test_extreme_logits_and_a_centre_on_the_edge_stay_finite(recipe, logit):
-    logits = [torch.full_like(head, logit).requires_grad_() for head in random_logits(1, grids())]
+    logits = torch.full_like(random_logits(1), logit).requires_grad_()
     loss = terms_of(recipe, logits, targets_of([(0, WIDTH - 5, HEIGHT - 5, WIDTH + 5, HEIGHT + 5)]), grids())["loss"]
     loss.backward()
-    assert loss.isfinite() and all(head.grad.isfinite().all() for head in logits)
+    assert loss.isfinite() and logits.grad.isfinite().all()
 
 
 def test_the_weights_are_settings():
-    logits, targets = random_logits(1, grids()), targets_of([(0, 10, 10, 50, 60)])
+    logits, targets = random_logits(1), targets_of([(0, 10, 10, 50, 60)])
     terms = terms_of("quick", logits, targets, grids(), "loss.box=2", "loss.objectness=3", "loss.classes=7")
     torch.testing.assert_close(terms["loss"], 2 * terms["box"] + 3 * terms["objectness"] + 7 * terms["class"])
 
@@ -115,27 +113,28 @@ def test_classic_matches_the_port_in_terms_and_gradients():
     size, rows = tuple(reference["image_wh"].tolist()), reference["targets"]
     corners = np.hstack([rows[:, 2:4] - rows[:, 4:] / 2, rows[:, 2:4] + rows[:, 4:] / 2]) * (size * 2)
     targets = targets_of(*(np.hstack([rows[:, 1:2], corners])[rows[:, 0] == image] for image in range(3)))
-    total = 0
-    for scale, anchors in enumerate(reference["anchors"].tolist()):
-        output = torch.tensor(reference[f"head{scale}"], requires_grad=True)
-        grid = Grid.build(Yolo(anchors, (0, 1, 2), 4), output.shape[3], output.shape[2], size, CPU)
-        terms = terms_of("classic", [output.permute(0, 2, 3, 1).reshape(3, -1, 9)], targets, [grid])
-        terms["loss"].backward()
-        total += terms["loss"].item()
-        assert list(terms) == ["loss", "x", "y", "w", "h", "objectness", "class"]
-        np.testing.assert_allclose([term.item() for term in terms.values()], reference["terms"][scale], rtol=1e-5)
-        np.testing.assert_allclose(output.grad, reference[f"grad{scale}"], rtol=1e-5, atol=1e-8)
-    assert total == pytest.approx(3.765617, abs=1e-5)
+    outputs = [torch.tensor(reference[f"head{level}"], requires_grad=True) for level in range(3)]
+    levels = [
+        (Yolo(anchors, (0, 1, 2), 4), Shape(*output.shape[1:]))
+        for anchors, output in zip(reference["anchors"].tolist(), outputs, strict=True)
+    ]
+    logits = torch.cat([output.permute(0, 2, 3, 1).reshape(3, -1, 9) for output in outputs], dim=1)
+    terms = terms_of("classic", logits, targets, Priors.build(levels, size, CPU))
+    terms["loss"].backward()
+    assert list(terms) == ["loss", "x", "y", "w", "h", "objectness", "class"]
+    np.testing.assert_allclose([term.item() for term in terms.values()], reference["terms"].sum(0), rtol=1e-5)
+    for level, output in enumerate(outputs):
+        np.testing.assert_allclose(output.grad, reference[f"grad{level}"], rtol=1e-5, atol=1e-8)
+    assert terms["loss"].item() == pytest.approx(3.765617, abs=1e-5)
 
 
-def darknet_deltas(logits, labels, grid, ignore_thresh):
+def darknet_deltas(logits, labels, stride, mask, ignore_thresh):
     """Darknet's rule for one image, prior by prior. A delta is minus the gradient."""
 
     def overlap(first, second):
         return box_iou(torch.tensor([first]).float(), torch.tensor([second]).float()).item()
 
-    mask, stride = grid.spec.mask, WIDTH / grid.columns
-    raw = logits.detach().view(grid.rows, grid.columns, len(mask), -1)
+    raw = logits.detach().view(HEIGHT // stride, WIDTH // stride, len(mask), -1)
     active, deltas, ignored = raw.sigmoid(), torch.zeros_like(raw), 0
     for row, column, n in np.ndindex(raw.shape[:3]):
         x, y = (column + active[row, column, n, 0]) * stride, (row + active[row, column, n, 1]) * stride
@@ -162,11 +161,11 @@ def darknet_deltas(logits, labels, grid, ignore_thresh):
 def test_paper_has_the_gradients_of_darknets_rule():
     on_one_prior = [(0, 30, 26, 62, 68), (2, 34, 30, 62, 70)]
     labels = [[*on_one_prior, (1, 70, 10, 91, 25), (1, 3, 70, 12, 81)], [], [(2, 20, 20, 100, 76)]]
-    logits, ignored = random_logits(3, grids()), 0
+    logits, ignored = random_logits(3), 0
     terms_of("paper", logits, targets_of(*labels), grids(), "loss.ignore_iou=0.4")["loss"].backward()
-    for head, grid in zip(logits, grids(), strict=True):
+    for level, head, gradient in zip(LEVELS, logits.split(COUNTS, 1), logits.grad.split(COUNTS, 1), strict=True):
         for image, image_labels in enumerate(labels):
-            deltas, count = darknet_deltas(head[image], image_labels, grid, 0.4)
-            torch.testing.assert_close(head.grad[image], -deltas / 3, atol=1e-6, rtol=1e-5)
+            deltas, count = darknet_deltas(head[image], image_labels, *level, 0.4)
+            torch.testing.assert_close(gradient[image], -deltas / 3, atol=1e-6, rtol=1e-5)
             ignored += count
     assert ignored > 4

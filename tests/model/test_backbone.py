@@ -26,8 +26,8 @@ def test_a_backbone_feeds_three_levels_and_folds_exactly(name, head):
     network, images = lively_network(on_timm(name, head=head), (128, 96)), torch.rand(1, 3, 96, 128)
     network.backbone.freeze_unused()
     before, cells = network(images), [(128 // stride) * (96 // stride) for stride in (32, 16, 8)]
-    assert [logits.shape[1] for logits in before] == ([3 * count for count in cells] if head else [sum(cells)])
-    sum(logits.sum() for logits in before).backward()
+    assert before.shape[1] == (3 if head else 1) * sum(cells)
+    before.sum().backward()
     assert all(parameter.grad is not None for parameter in network.parameters() if parameter.requires_grad)
     torch.testing.assert_close(network.fold_batch_norm()(images), before, atol=2e-3, rtol=0)
     assert not [module for module in network.modules() if isinstance(module, torch.nn.BatchNorm2d)]

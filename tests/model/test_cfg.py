@@ -41,7 +41,7 @@ def networks(draw):
 def test_a_network_survives_the_round_trip_and_has_the_predicted_shape(cfg):
     assert parse_cfg(format_cfg(cfg), "x") == cfg
     assert join_layers(split_layers(cfg.layers)[0]) == cfg.layers
-    (logits,) = Network(split_layers(cfg.layers)[0], cfg.size).eval()(torch.zeros(1, 3, 16, 32))
+    logits = Network(split_layers(cfg.layers)[0], cfg.size).eval()(torch.zeros(1, 3, 16, 32))
     channels, height, width = output_shapes(cfg.layers, [image_shape(cfg.size)])[len(cfg.layers) - 1]
     assert logits.numel() == channels * height * width
 

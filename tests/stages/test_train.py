@@ -12,7 +12,7 @@ from pipeline import Detector
 from pipeline.store.model_card import read_header
 from pipeline.store.model_file import load_model
 from pipeline.tracking.metrics_log import read_rows
-from support import YOLOV3, assert_same_weights, logged_steps, micro_settings, needs_cuda, new_trainer, run
+from support import YOLOV3, assert_same_weights, logged_steps, micro_settings, new_trainer, run
 
 
 def test_a_run_folder_holds_what_the_docs_say(trained_run):
@@ -225,13 +225,3 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(shards, cli):
         while b"Trained" not in shown:
             shown += os.read(ours, 4096)
     assert all(part in shown.decode() for part in ("epoch 1/1", "━", "loss", "images/s", "left"))
-
-
-@needs_cuda
-def test_a_gpu_trains_resumes_and_is_scored(shards, cli, tmp_path):
-    settings = micro_settings(shards, "run", "train.device=cuda", "train.steps=400", "optimizer.lr=0.01")
-    cli("train", "quick", *settings)
-    shutil.rmtree(tmp_path / "run/checkpoints/step-400")
-    assert "Resuming from step 200" in cli("train", "quick", *settings)
-    cli("eval", "run", "--device", "cuda")
-    assert json.loads((tmp_path / "run/eval/step-400/metrics.json").read_text())["AP50"] > 0.5

@@ -43,10 +43,8 @@ def with_classes(names, dataset, edit_labels, cli, tmp_path):
 @torch.no_grad()
 def predictions(network):
     torch.manual_seed(0)
-    outputs = list(zip(network.decoders((96, 64), CPU), network.eval()(torch.rand(2, 3, 64, 96)), strict=True))
-    return [
-        torch.cat([getattr(decoder, kind)(logits) for decoder, logits in outputs], 1) for kind in ("decode", "scores")
-    ]
+    decoder, logits = network.decoder((96, 64), CPU), network.eval()(torch.rand(2, 3, 64, 96))
+    return [decoder.decode(logits), decoder.scores(logits)]
 
 
 @pytest.mark.parametrize("recipe", ["quick", "finetune"])

@@ -120,16 +120,3 @@ def test_a_run_goes_from_2_ranks_to_1_to_3_like_an_unbroken_one(model, shards, t
     assert (
         losses[1] == pytest.approx(losses[0], rel=1e-4) and len(set(losses[0])) == 10
     )  # So the batches were the same.
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_synchronised_batch_norm_makes_two_ranks_start_like_one(shards, tmp_path):
-    for ranks in (1, 2):
-        settings = ["model.name=yolov3-tiny", "train.device=cuda", "train.precision=fp32", "train.sync_batch_norm=true"]
-        run(
-            torchrun(
-                ranks, "-m", "pipeline", "train", "quick", *micro_settings(shards, ranks, *settings, "train.steps=1")
-            )
-        )
-    alone, together = (read_rows(tmp_path / name / "metrics.jsonl")[0]["loss"] for name in "12")
-    assert together == pytest.approx(alone, rel=1e-3)

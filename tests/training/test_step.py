@@ -1,5 +1,4 @@
 import copy
-import itertools
 
 import pytest
 import torch
@@ -7,30 +6,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pipeline.config.load import load_config
-from pipeline.data.loader import create_loader
 from pipeline.data.records import CROWD
-from pipeline.runtime.distributed import World
-from pipeline.runtime.hardware import choose_dtype
 from pipeline.training.muon import Muon
 from pipeline.training.optim import Schedule
 from pipeline.training.throughput import Meter
-from support import CPU, micro_settings, needs_cuda, new_trainer, targets_of
+from support import assert_learns, on_a_fixed_batch, targets_of
 
 LOSSES = [("coco", "anchors"), ("classic", "anchors"), ("paper", "anchors"), ("finetune", "anchor-free")]
-
-
-def on_a_fixed_batch(shards, *settings, recipe="quick", device=CPU):
-    overrides = micro_settings(
-        shards, "run", "train.steps=30", "train.batch_size=8", "schedule.warmup_steps=3", *settings
-    )
-    trainer = new_trainer(overrides, recipe, World(device))
-    with create_loader(trainer.plan.dataset, range(8), 0, 0, device) as batches:
-        return trainer, next(batches)
-
-
-def assert_learns(trainer, batch):
-    losses = [trainer.train_step(batch, step)["loss"].item() for step in range(30)]
-    assert losses[-1] < 0.9 * losses[0]
 
 
 @pytest.mark.parametrize(
@@ -79,13 +61,52 @@ def test_the_backbone_has_its_own_rate_and_only_weights_decay(shards):
 def test_muon_steps_by_about_as_much_in_every_direction():
     torch.manual_seed(0)
     kernel = torch.nn.Parameter(torch.zeros(128, 32, 3, 3).to(memory_format=torch.channels_last))
-    optimizer = Muon([{"params": [kernel], "orthogonal": True, "lr": 1.0}], (0.9, 0.99), torch.float32)
+    optimizer = Muon([{"params": [kernel], "orthogonal": True, "lr": 1.0}], (0.9, 0.99))
     gradient = torch.randn_like(kernel) * torch.logspace(0, -1, 64).repeat(2)[:, None, None, None]
     kernel.grad = gradient.clone()
     optimizer.step()
     sizes = torch.linalg.svdvals(kernel.detach().reshape(2, 64, -1))
     assert sizes.max() < 2 * sizes.min() and kernel.square().mean().sqrt().item() == pytest.approx(0.2, rel=0.2)
     assert (kernel * gradient).sum((1, 2, 3)).max() < 0
+
+
+def test_muon_takes_kernels_of_all_shapes_together_as_newton_schulz_takes_each():
+    def orthogonal(block):
+        block = block.double() / block.norm()
+        for _ in range(4):
+            gram = block @ block.T
+            block = 3.4445 * block + (-4.7750 * gram + 2.0315 * gram @ gram) @ block
+        return block.float() * 0.2 * max(block.shape) ** 0.5
+
+    torch.manual_seed(0)
+    shapes = [(128, 32, 3, 3), (16, 3, 3, 3), (64, 16, 1, 1), (72, 24, 1, 1)]
+    kernels = [torch.nn.Parameter(torch.randn(shape).to(memory_format=torch.channels_last)) for shape in shapes]
+    optimizer = Muon([{"params": kernels, "orthogonal": True, "lr": 0.5, "weight_decay": 0.1}], (0.9, 0.99))
+    expected, momenta = [kernel.detach().clone() for kernel in kernels], [0] * len(kernels)
+    for _ in range(2):
+        for index, kernel in enumerate(kernels):
+            kernel.grad = torch.randn_like(kernel) + 3  # One direction stands out, as it does in training.
+            momenta[index] = 0.9 * momenta[index] + 0.1 * kernel.grad
+            blocks = momenta[index].flatten(1).split(64 if len(kernel) % 64 == 0 else len(kernel))
+            expected[index] = 0.95 * expected[index] - 0.5 * torch.cat(list(map(orthogonal, blocks))).view_as(kernel)
+        optimizer.step()
+    torch.testing.assert_close(kernels, expected, rtol=0, atol=2e-3)
+
+
+def test_the_ema_is_the_stated_average_of_the_weights(shards):
+    trainer, batch = on_a_fixed_batch(shards, "train.average_decay=0.3")
+    expected = {name: tensor.clone() for name, tensor in trainer.state.network.state_dict().items()}
+    for step, decay in enumerate([1 / 10, 2 / 11, 3 / 12, 0.3, 0.3]):
+        trainer.train_step(batch, step)
+        for name, tensor in trainer.state.network.state_dict().items():
+            if tensor.is_floating_point():
+                expected[name] = decay * expected[name] + (1 - decay) * tensor
+    torch.testing.assert_close(trainer.state.ema.weights, expected)
+
+
+def test_micro_batches_are_even(shards):
+    trainer, batch = on_a_fixed_batch(shards, "train.micro_batch_size=7")
+    assert [len(part.images) for part in batch.split(trainer.passes)] == [4, 4]
 
 
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(shards, model):
@@ -117,12 +138,6 @@ def test_a_non_finite_step_changes_nothing(optimizer, shards):
     assert trainer.state.skipped_in_a_row == 1
     trainer.train_step(batch, 2)
     assert trainer.state.skipped_in_a_row == 0
-
-
-@pytest.mark.parametrize(("generation", "dtype"), [(6, torch.float32), (7, torch.float16), (9, torch.bfloat16)])
-def test_precision_follows_the_gpu(generation, dtype, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
-    assert choose_dtype("auto", torch.device("cuda")) == dtype
 
 
 @pytest.mark.parametrize(("recipe", "head"), LOSSES)
@@ -163,34 +178,3 @@ def test_a_step_never_reads_a_value_back(recipe, head, shards):
     with Recording():
         meter.add(trainer.train_step(batch, 1))
     assert "convolution_backward" in seen and not seen & waits
-
-
-@needs_cuda
-@pytest.mark.parametrize("setting", ["train.compile=true", "train.precision=fp16", "train.precision=auto"])
-def test_a_timm_backbone_with_the_anchor_free_head_learns_on_a_gpu(setting, shards):
-    settings = ["model.name=timm/resnet18", "model.pretrained=false", setting]
-    assert_learns(*on_a_fixed_batch(shards, *settings, recipe="finetune", device=torch.device("cuda", 0)))
-
-
-@needs_cuda
-def test_a_compiled_step_learns_on_a_gpu(shards):
-    assert_learns(
-        *on_a_fixed_batch(
-            shards, "train.compile=true", "augment.multi_scale=[]", recipe="coco", device=torch.device("cuda", 0)
-        )
-    )
-
-
-@needs_cuda
-@pytest.mark.parametrize(
-    ("recipe", "precision"), list(itertools.product(["quick", "classic", "paper"], ["auto", "fp16"]))
-)
-def test_a_gpu_learns_without_making_the_host_wait(recipe, precision, shards):
-    settings = ["model.name=yolov3-tiny", "augment.multi_scale=[]", f"train.precision={precision}"]
-    trainer, batch = on_a_fixed_batch(shards, *settings, recipe=recipe, device=torch.device("cuda", 0))
-    assert_learns(trainer, batch)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        trainer.train_step(batch, 29)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

@@ -38,9 +38,8 @@ class Points:
         return cls(*(tensor.to(device) for tensor in tensors))
 
     def decode(self, logits: Tensor) -> Tensor:
-        distances = logits[..., :SIDES].clamp(max=_MAX_LOG_DISTANCE).exp()
-        before, after = distances[..., :2] * self.strides, distances[..., 2:] * self.strides
-        return torch.cat([self.centres - before, self.centres + after], dim=-1)
+        before, after = logits[..., :SIDES].clamp(max=_MAX_LOG_DISTANCE).exp().chunk(2, dim=-1)
+        return torch.cat([self.centres - before * self.strides, self.centres + after * self.strides], dim=-1)
 
     def scores(self, logits: Tensor) -> Tensor:
         return logits[..., SIDES:].sigmoid()
@@ -76,13 +75,13 @@ class AnchorFreeHead(Head):
         )
         self.boxes, self.classes = Branch(width, len(inputs), SIDES), Branch(width, len(inputs), spec.classes)
 
-    def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        """One tensor for all levels, (images, points, 4 + classes)."""
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        """(images, points, 4 + classes)"""
         maps = [stem(features) for stem, features in zip(self.stems, maps, strict=True)]
-        return [torch.cat([self.boxes(maps), self.classes(maps)], dim=2).float()]
+        return torch.cat([self.boxes(maps), self.classes(maps)], dim=2).float()
 
-    def decoders(self, maps: Sequence[Shape], size: Size, device: torch.device) -> list[Points]:
-        return [Points.build(maps, size, device)]
+    def decoder(self, maps: Sequence[Shape], size: Size, device: torch.device) -> Points:
+        return Points.build(maps, size, device)
 
     def output_layers(self) -> list[nn.Module]:
         return [self.boxes.output, self.classes.output]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,50 +18,68 @@ from pipeline.model.specs import BOX_FIELDS, Yolo
 _MAX_LOG_SIZE = 10.0  # Far past any real box, and keeps areas finite.
 
 
-@dataclass(frozen=True)
-class Grid:
-    """A prior is one anchor at one cell. Priors run through rows, then columns, then anchors. Pairs are x, y."""
+class Slots(NamedTuple):
+    """A slot is one anchor of one level. Each cell of that level has a prior for it. Pairs are x, y."""
 
-    spec: Yolo
-    columns: int
-    rows: int
-    shape: Tensor  # (2,) columns and rows
-    stride: Tensor  # (2,) input pixels per cell
-    all_anchors: Tensor  # (the network's anchors, 2) in input pixels
-    mask: Tensor  # (this head's anchors,) as indices into `all_anchors`
-    prior_cells: Tensor  # (priors, 2)
-    prior_anchors: Tensor  # (priors, 2)
+    levels: Tensor  # (slots,)
+    anchors: Tensor  # (slots, 2) in input pixels
+    listed: Tensor  # (slots, anchors, 2), all the anchors that the level's [yolo] section lists, padded with zeros
+    positions: Tensor  # (slots,) of the slot's own anchor among those
+    strides: Tensor  # (slots, 2) input pixels per cell
+    shapes: Tensor  # (slots, 2) columns and rows
+    reaches: Tensor  # (slots, 1) how far outside its cell a prior can put a centre, in cells
+    firsts: Tensor  # (slots,) the prior in the top left cell
+    steps: Tensor  # (slots, 2) priors from one column, and from one row, to the next
+
+
+@dataclass(frozen=True)
+class Priors:
+    """A prior is one anchor at one cell. Priors run through levels, rows, columns and then anchors."""
+
+    classes: int
+    slots: Slots
+    levels: Tensor  # (priors,)
+    level_counts: Tensor  # (levels,) of priors
+    origins: Tensor  # (priors, 2), the least x and y that a prior can give a centre, in input pixels
+    spans: Tensor  # (priors, 2), from there to the most
+    anchors: Tensor  # (priors, 2)
 
     @classmethod
-    def build(cls, spec: Yolo, columns: int, rows: int, input_size: Size, device: torch.device) -> "Grid":
-        shape, mask = torch.tensor([columns, rows], device=device), torch.tensor(spec.mask, device=device)
-        anchors = torch.tensor(spec.anchors, dtype=torch.float32, device=device)
-        cells = torch.cartesian_prod(torch.arange(rows, device=device), torch.arange(columns, device=device))
+    def build(cls, levels: Sequence[tuple[Yolo, Shape]], size: Size, device: torch.device) -> "Priors":
+        slots, origins, spans, anchors = [], [], [], []
+        counts = [shape.height * shape.width * len(yolo.mask) for yolo, shape in levels]
+        most_listed = max(len(yolo.anchors) for yolo, _ in levels)
+        for level, (yolo, (_, rows, columns)) in enumerate(levels):
+            stride, reach, step = (size[0] / columns, size[1] / rows), (yolo.scale_xy - 1) / 2, len(yolo.mask)
+            listed = [tuple(map(float, anchor)) for anchor in yolo.anchors] + [(0.0, 0.0)] * most_listed
+            for first, position in enumerate(yolo.mask, sum(counts[:level])):
+                geometry = stride, (columns, rows), [reach], first, (step, step * columns)
+                slots.append((level, listed[position], listed[:most_listed], position, *geometry))
+            cells = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1).repeat_interleave(step, 0)
+            origins.append((cells - reach) * torch.tensor(stride))
+            spans.append(yolo.scale_xy * torch.tensor(stride).expand(len(cells), 2))
+            anchors.append(torch.tensor(listed)[list(yolo.mask)].repeat(rows * columns, 1))
         return cls(
-            spec,
-            columns,
-            rows,
-            shape,
-            stride=torch.tensor(input_size, device=device) / shape,
-            all_anchors=anchors,
-            mask=mask,
-            prior_cells=cells.flip(1).repeat_interleave(len(spec.mask), dim=0).float(),
-            prior_anchors=anchors[mask].repeat(rows * columns, 1),
+            levels[0][0].classes,
+            Slots(*(torch.tensor(column, device=device) for column in zip(*slots, strict=True))),
+            torch.repeat_interleave(torch.tensor(counts)).to(device),
+            torch.tensor(counts, device=device),
+            *(torch.cat(parts).to(device) for parts in (origins, spans, anchors)),
         )
 
     @property
     def count(self) -> int:
-        return self.rows * self.columns * len(self.spec.mask)
+        return self.origins.shape[0]
 
     @property
-    def reach(self) -> float:
-        """How far outside its cell a prior can put a centre, in cells."""
-        return (self.spec.scale_xy - 1) / 2
+    def centres(self) -> Tensor:
+        return self.origins.add(self.spans, alpha=0.5)
 
     def decode(self, logits: Tensor) -> Tensor:
-        """From a head's output (images, priors, 5 + classes) to corners in input pixels (images, priors, 4)."""
-        centres = (logits[..., :2].sigmoid() * self.spec.scale_xy - self.reach + self.prior_cells) * self.stride
-        half_sizes = logits[..., 2:4].clamp(max=_MAX_LOG_SIZE).exp() * self.prior_anchors / 2
+        """From the head's output (images, priors, 5 + classes), or its first four fields, to corners in pixels."""
+        offsets, log_sizes = logits[..., :4].chunk(2, dim=-1)
+        centres = self.origins + offsets.sigmoid() * self.spans
+        half_sizes = log_sizes.clamp(max=_MAX_LOG_SIZE).exp() * (self.anchors / 2)
         return torch.cat([centres - half_sizes, centres + half_sizes], dim=-1)
 
     def scores(self, logits: Tensor) -> Tensor:
@@ -70,8 +88,7 @@ class Grid:
     def encode(self, corners: Tensor) -> tuple[Tensor, Tensor]:
         """What `decode` needs to give these boxes: the sigmoids of x and y, and the logits of width and height."""
         centres, sizes = centres_and_sizes(corners)
-        offsets = (centres / self.stride - self.prior_cells + self.reach) / self.spec.scale_xy
-        return offsets, (sizes / self.prior_anchors).log()
+        return (centres - self.origins) / self.spans, (sizes / self.anchors).log()
 
 
 class AnchorHead(Head):
@@ -82,17 +99,16 @@ class AnchorHead(Head):
             ConvBlock(conv, shape.channels) for (conv, _), shape in zip(spec.levels, inputs, strict=True)
         )
 
-    def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        """For each level, (images, priors, 5 + classes)."""
-        fields = BOX_FIELDS + self.spec.classes
-        return [cells_first(output(map_), fields).float() for output, map_ in zip(self.outputs, maps, strict=True)]
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        """(images, priors, 5 + classes)"""
+        outputs = (output(features) for output, features in zip(self.outputs, maps, strict=True))
+        return torch.cat([cells_first(logits, BOX_FIELDS + self.spec.classes) for logits in outputs], dim=1).float()
 
-    def decoders(self, maps: Sequence[Shape], size: Size, device: torch.device) -> list[Grid]:
-        grids = []
-        for (conv, yolo), shape in zip(self.spec.levels, maps, strict=True):
-            _, rows, columns = output_shapes((conv,), [shape])[0]
-            grids.append(Grid.build(yolo, columns, rows, size, device))
-        return grids
+    def decoder(self, maps: Sequence[Shape], size: Size, device: torch.device) -> Priors:
+        levels = zip(self.spec.levels, maps, strict=True)
+        return Priors.build(
+            [(yolo, output_shapes((conv,), [shape])[0]) for (conv, yolo), shape in levels], size, device
+        )
 
     def output_layers(self) -> list[nn.Module]:
         return list(self.outputs)
@@ -113,4 +129,5 @@ class AnchorHead(Head):
 
 
 def centres_and_sizes(corners: Tensor) -> tuple[Tensor, Tensor]:
-    return (corners[..., :2] + corners[..., 2:]) / 2, corners[..., 2:] - corners[..., :2]
+    lows, highs = corners.chunk(2, dim=-1)
+    return lows.lerp(highs, 0.5), highs - lows

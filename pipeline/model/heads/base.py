@@ -15,7 +15,7 @@ OUTPUT_GAIN = 0.1  # Random weights at full size would drown the priors.
 
 
 class Decoder(Protocol):
-    """Reads one of a head's outputs, (images, predictions, fields), at one input size."""
+    """Reads a head's output, (images, predictions, fields), at one input size."""
 
     def decode(self, logits: Tensor) -> Tensor:
         """Corners in input pixels, (images, predictions, 4)."""
@@ -30,8 +30,8 @@ class Head(nn.Module, ABC):
         """Those that give logits."""
 
     @abstractmethod
-    def decoders(self, maps: Sequence[Shape], size: Size, device: torch.device) -> Sequence[Decoder]:
-        """One for each tensor that `forward` returns."""
+    def decoder(self, maps: Sequence[Shape], size: Size, device: torch.device) -> Decoder:
+        """For what `forward` gives on maps of these shapes."""
 
     @abstractmethod
     def start_from_priors(self) -> None:
