@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.config.load import as_overrides
 from pipeline.errors import TrainingFailed, UserError
-from pipeline.evaluation.evaluator import Evaluator
+from pipeline.evaluation.evaluator import DataChoice, Evaluator
 from pipeline.evaluation.runs import RunEvaluator
 from pipeline.inference.exporting import export_darknet, export_to_onnx
 from pipeline.launch.caller import run_for_caller
@@ -95,6 +95,8 @@ def evaluate(
     target: Run | str | Path,
     data: str | Path | None = None,
     *,
+    split: Literal["train", "val", "test"] | None = None,
+    classes: list[str] | dict[str, str] | None = None,
     out: str | Path | None = None,
     device: str = "auto",
     plugins: Collection[str] = (),
@@ -102,13 +104,14 @@ def evaluate(
 ) -> dict[str, Any]:
     """COCO's figures, with the keys of metrics.json, for a run's best model or for a model file on `data`.
 
-    `data` is a dataset or its shards. For a model file, `out` is a folder that gets the metrics and the detections.
+    `data` is a dataset or its shards. For a model file, `split` chooses one of its splits, `classes` is as
+    `data.classes`, and `out` gets the metrics, the detections, a report and a list of labels to check.
     `settings` are those of the config's `eval` section, such as `conf`, `iou` and `size`.
     """
     path = Path(target.path if isinstance(target, Run) else target)
     if not path.exists():
         raise UserError(f"{path}: no such run folder or model file. Check the path.")
-    if path.is_dir() and not out:
+    if path.is_dir() and not (out or split or classes):
         evaluator = RunEvaluator.open(RunFolder(path), str(data) if data else None, settings, plugins, device)
         standing = evaluator.score_pending(wait=True)
         for failure in evaluator.failures.values():
@@ -117,8 +120,9 @@ def evaluate(
             raise UserError(f"{path} has no model yet. Train it further first.")
         return standing[best_step(standing)]
     if path.is_dir() or not data:
-        raise UserError(f"{path}: give a run without `out`, or a model file with `data`.")
-    return Evaluator.open(str(data), settings, plugins, device).score(path, Path(out) if out else None)
+        raise UserError(f"{path}: give a run without `out`, `split` and `classes`, or a model file with `data`.")
+    chosen = DataChoice(str(data), split, classes or [])
+    return Evaluator.open(chosen, settings, plugins, device).score_and_review(path, Path(out) if out else None)
 
 
 def export(

@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--launched", action="store_true", help=argparse.SUPPRESS)
     option("--free-port", action="store_true", help=argparse.SUPPRESS)
 
-    option = command("shard", _shard, "write a COCO, YOLO or VOC dataset as WebDataset shards")
+    option = command("shard", _shard, "write a labelled dataset as WebDataset shards")
     option("source", type=Path, metavar="SOURCE", help="the dataset's folder, or a label file")
     option("out", metavar="OUT", help="a folder, s3:// or gs://; gets a folder for each split, and a report")
     option("--images", type=Path, metavar="DIR", help="the images' folder, if it is not in a usual place")
@@ -107,7 +107,9 @@ def _parser() -> argparse.ArgumentParser:
     option = command("eval", _evaluate, "score a run's new models, or one model file")
     option("target", type=Path, metavar="RUN|MODEL", help="a run folder, or a model file with --data")
     option("--data", metavar="DATA", help="a dataset or its shards; for a run, where its own data is now")
-    option("--out", type=Path, metavar="DIR", help="gets metrics.json and detections.json")
+    option("--split", choices=["train", "val", "test"], help="of --data; by default val, or else test")
+    option("--classes", default="", metavar="[a,b]|{a: b}", help="of --data: those to keep, or their new names")
+    option("--out", type=Path, metavar="DIR", help="gets the metrics, the detections, a report and labels to check")
     option("--watch", action="store_true", help="follow a live run until it has ended")
     option("--patience", type=float, default=60, metavar="S", help="seconds that --watch waits for a trainer (60)")
     option("--min-ap", type=float, metavar="AP", help="exit with status 3 if the best AP is below this fraction")
@@ -116,6 +118,7 @@ def _parser() -> argparse.ArgumentParser:
 
     option = command("status", _status, "show runs side by side, with the settings in which they differ")
     option("runs", type=Path, nargs="+", metavar="RUN")
+    option("--json", action="store_true", help="print a list with an object for each run")
 
     option = command("dashboard", _dashboard, "create the dashboard in a W&B project")
     option("--project", help="by default WANDB_PROJECT, or yolov3")
@@ -136,6 +139,8 @@ def _parser() -> argparse.ArgumentParser:
     option("model", type=Path, metavar="MODEL")
     option("inputs", type=Path, nargs="+", metavar="INPUT")
     option("--out", type=Path, required=True, metavar="DIR", help="gets the drawings and detections.json")
+    option("--format", choices=["coco", "yolo", "voc"], help="also write DIR/dataset, for a labelling tool")
+    option("--no-draw", action="store_false", dest="draw", help="write no drawings")
     detector_options(option, conf=0.25)
 
     option = command("import", _import, "make a model file from Darknet's files")
@@ -229,7 +234,7 @@ def _node(arguments: Arguments) -> int:
 def _evaluate(arguments: Arguments) -> int:
     from pipeline.stages.evaluate import Options, evaluate
 
-    names = "target", "data", "out", "watch", "patience", "min_ap", "device", "plugins"
+    names = "target", "data", "split", "classes", "out", "watch", "patience", "min_ap", "device", "plugins"
     settings = _given(arguments, "scorer", *DETECTOR_OPTIONS)
     return evaluate(Options(**{name: getattr(arguments, name) for name in names}, settings=settings))
 
@@ -237,7 +242,7 @@ def _evaluate(arguments: Arguments) -> int:
 def _status(arguments: Arguments) -> int:
     from pipeline.stages.status import status
 
-    return status(arguments.runs)
+    return status(arguments.runs, arguments.json)
 
 
 def _dashboard(arguments: Arguments) -> None:
@@ -264,7 +269,8 @@ def _predict(arguments: Arguments) -> int:
     from pipeline.stages.predict import predict
 
     options = _given(arguments, "device", "plugins", *DETECTOR_OPTIONS)
-    return predict(Detector.load(arguments.model, **options), arguments.inputs, arguments.out)
+    detector = Detector.load(arguments.model, **options)
+    return predict(detector, arguments.inputs, arguments.out, arguments.draw, arguments.format)
 
 
 def _import(arguments: Arguments) -> None:

@@ -18,6 +18,9 @@ from safetensors.torch import load_file
 from pipeline.config.load import load_config
 from pipeline.data.batch import pad_targets
 from pipeline.data.loader import create_loader
+from pipeline.data.records import training_boxes
+from pipeline.data.shard_reader import ShardSet
+from pipeline.data.storage import Folder
 from pipeline.model.network import Network
 from pipeline.planning.choices import Machine
 from pipeline.planning.plan import plan_run
@@ -144,3 +147,16 @@ def lively_network(architecture, size):
             module.momentum = 1.0
     network.train()(torch.rand(4, 3, size[1], size[0]))
     return network.eval()
+
+
+def sharded_boxes(folder):
+    """By each image's base name, rows of class name, x, y, width and height."""
+    shards, found = ShardSet(Folder(folder)), {}
+    for sample in shards:
+        corners, classes = training_boxes(sample.labels, shards.manifest.class_of_category)
+        rows = [
+            (shards.manifest.classes[c], *box[:2], *(box[2:] - box[:2]))
+            for c, box in zip(classes, corners, strict=True)
+        ]
+        found[Path(sample.labels.file_name).name.lower()] = rows
+    return found

@@ -58,6 +58,10 @@ def _contradictions(config: Config) -> Iterator[str]:
             yield f"{key}={size} is not a size. Give one number or [width,height]."
     if any(len(anchor) != 2 for anchor in model.anchors):
         yield "model.anchors holds something other than pairs. Write [[width,height],[width,height],...]."
+    if model.pixel_range and (len(model.pixel_range) != 2 or model.pixel_range[0] >= model.pixel_range[1]):
+        yield f"model.pixel_range={model.pixel_range} is not a range. Write [black,white], such as [0,4095]."
+    if isinstance(classes := config.data.classes, dict) and not all(name.strip() for name in classes.values()):
+        yield f"data.classes={classes} lacks a new name. Write {{old: new}}, with a space after each colon."
     if scales and (len(scales) != 2 or scales[0] > scales[1]):
         yield f"augment.multi_scale={scales} is not a range. Write [least,most], such as [320,608]."
     if config.train.freeze_batch_norm and not model.weights:

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config.checks import check_config
+from pipeline.config.fields import as_written
 from pipeline.config.recorded import follow_move, refuse_code_in, upgraded
 from pipeline.config.schema import Config, sections, settings
 from pipeline.errors import UserError, near_match
@@ -66,11 +67,14 @@ def _parsed(overrides: Sequence[str]) -> dict[str, Any]:
 def as_overrides(values: Mapping[str, object]) -> list[str]:
     """Python values as the `key=value` words that `load_config` and worker processes take."""
 
+    def plain(value: Any) -> object:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist()  # NumPy's numbers
+
     def text(key: str, value: object) -> str:
         if isinstance(value, str | os.PathLike):
             return os.fspath(value)
         try:
-            return json.dumps(value, ensure_ascii=False, default=lambda number: number.tolist())  # NumPy's numbers
+            return json.dumps(value, ensure_ascii=False, default=plain)
         except AttributeError:
             raise UserError(
                 f"{key} cannot be {value!r}. Give a number, text or a list. Name code by its import path."
@@ -131,9 +135,9 @@ def _parse(key: str, text: str) -> Any:
     wanted = _DECLARED[key].type if key in _DECLARED else str
     if wanted is str:
         return _literal(text)
+    if wanted in (list[str], list[str] | dict[str, str]):
+        return as_written(key, text)
     try:
-        if wanted == list[str]:
-            return yaml.load(text if text.startswith("[") else f"[{text}]", yaml.BaseLoader)
         return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError):
         raise UserError(f"{key}: cannot read '{text}'. Write a number, a word or a list such as [416,320].") from None
@@ -142,6 +146,10 @@ def _parse(key: str, text: str) -> Any:
 def _assign(tree: DictConfig, key: str, value: Any, origin: str) -> None:
     if key not in _DECLARED:
         raise UserError(f"{origin}unknown key '{key}'. {_hint(key)}")
+    if key == "data.source" and isinstance(value, list):
+        value = json.dumps(list(map(str, value)), ensure_ascii=False)
+    if key == "data.classes" and isinstance(value, list | dict):  # A recipe may name a class by its number.
+        value = {str(old): str(new) for old, new in value.items()} if isinstance(value, dict) else list(map(str, value))
     try:
         OmegaConf.update(tree, key, value, merge=False)
     except OmegaConfBaseException as error:

@@ -11,13 +11,14 @@ from pipeline.filesystem.urls import is_url
 
 # Version 1 recorded these as if they were given.
 _OLD_DEFAULTS = {"eval.max_detections": 100, "checkpoint.keep": 2, "train.sync_batch_norm": False}
+_OLD_BEHAVIOUR = {"model.tile_scale": 0, "model.pixel_range": [0, 65535], "model.background": -1}
 
 
 def upgraded(settings: dict[str, Any], provenance: object) -> dict[str, Any]:
     if not (isinstance(provenance, dict) and provenance.get("version") == 1):
         return settings
     given = {key: value for key, value in settings.items() if (key, value) not in list(_OLD_DEFAULTS.items())}
-    return {"model.tile_scale": 0} | given  # Version 1 had no tiles.
+    return _OLD_BEHAVIOUR | given
 
 
 def follow_move(config: Config, folder: Path, overridden: Collection[str]) -> None:

@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pipeline.config.fields import as_written, setting
 from pipeline.config.plugins import is_import_path, module_of
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
@@ -22,12 +24,6 @@ MAX_DETECTIONS = 10_000
 MAX_TILE_SCALE, MAX_TILE_OVERLAP = 4.0, 0.75
 
 
-def setting(default: Any, meaning: str, low: float = -math.inf, high: float = math.inf, *, free: bool = False) -> Any:
-    """A `free` setting leaves the batches and the schedule alone, so it may change when a run resumes."""
-    metadata = {"meaning": meaning, "low": low, "high": high, "free": free}
-    return field(default_factory=lambda: copy.copy(default), metadata=metadata)
-
-
 def as_size(size: int | Sequence[int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
@@ -35,11 +31,14 @@ def as_size(size: int | Sequence[int]) -> tuple[int, int]:
 @dataclass
 class DataConfig:
     source: str = setting(
-        "", "A dataset to shard on first use when `data.train` is empty; `scenes` generates one", free=True
+        "", "A dataset, or `[several,of,them]`, to shard when `data.train` is empty; `scenes` generates one", free=True
     )
     shards_dir: str = setting("shards", "Where the shards of `data.source` go", free=True)
     train: str = setting("", "Folder or URL of the training shards")
     val: str = setting("", "Folder or URL of the validation shards; when empty, training images are held out")
+    classes: list[str] | dict[str, str] = setting(
+        [], "`[car,truck]` keeps these classes, and `{car: vehicle, truck: vehicle}` also renames and merges them"
+    )
     holdout: float = setting(0.1, "Share of the training images held out when there is no `data.val`", 0.001, 0.9)
     workers: int | None = setting(
         None, "Dataloader workers per rank; by default 0 on a CPU, and a GPU's spare cores up to 8", 0, 256, free=True
@@ -51,6 +50,12 @@ class DataConfig:
     )
     cache_dir: str = setting("", "A local folder that keeps what was read of remote shards", free=True)
     cache_gb: float = setting(20.0, "Most that `data.cache_dir` may hold", 0, free=True)
+
+    @property
+    def sources(self) -> list[str]:
+        if self.source.startswith("[") and self.source.endswith("]") and not os.path.exists(self.source):  # noqa: PTH110
+            return [str(source) for source in as_written("data.source", self.source)]
+        return [self.source] * bool(self.source)
 
 
 @dataclass
@@ -79,6 +84,12 @@ class ModelConfig:
     )
     tile_overlap: float = setting(0.2, "Least share of a tile that its neighbour has too", 0, MAX_TILE_OVERLAP)
     resize: Literal["letterbox", "stretch"] = setting("letterbox", "How an image is fitted to the input")
+    pixel_range: list[int] | None = setting(
+        None, "The 16-bit values `[black,white]`, or `[]` for each image's own; by default from the data", 0, 65535
+    )
+    background: int | None = setting(
+        None, "The grey behind transparent pixels, or -1 to ignore transparency; by default from the data", -1, 255
+    )
     weights: str = setting("", "A model file to fine-tune, or Darknet weights for `model.name`")
     plugins: list[str] = setting([], "Modules that the model file in `model.weights` may import", free=True)
     pretrained: bool | None = setting(

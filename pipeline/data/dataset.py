@@ -19,6 +19,7 @@ from pipeline.data.order import Draw, SampleOrder, generator
 from pipeline.data.shard_reader import ShardSet
 from pipeline.imaging.images import Picture, Size, load_picture, load_reduced
 from pipeline.imaging.tiling import Tiling
+from pipeline.imaging.tones import Tones
 
 # A mosaic takes the images this far ahead in its lane, so each is decoded once and seen four times.
 # No two gaps are alike, so no two images meet twice.
@@ -67,9 +68,10 @@ class TrainDataset:
         return Tiling.of(self.model.tile_scale, self.model.tile_overlap)
 
     def _decode(self, image: bytes) -> Picture:
+        tones = Tones.of(self.model.pixel_range, self.model.background)
         if tiling := self._tiling:
-            return load_reduced(image, tiling.scaled)
-        return load_picture(image, self.input_sizes[-1], self.model.resize)
+            return load_reduced(image, tiling.scaled, tones)
+        return load_picture(image, self.input_sizes[-1], self.model.resize, tones)
 
     def _crops(
         self, pictures: Iterator[LabelledPicture], tiling: Tiling, lane: int, first_step: int

@@ -1,6 +1,7 @@
 """Choosing images to hold out, so that identical and near-identical ones stay on one side."""
 
 import logging
+from functools import partial
 
 import cv2
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from pipeline.data.shard_reader import Sample, ShardSet
 from pipeline.errors import UserError
 from pipeline.imaging.images import load_picture
+from pipeline.imaging.tones import Tones
 from pipeline.runtime.parallel import map_ahead, usable_cores
 from pipeline.runtime.terminal import with_bar
 
@@ -18,9 +20,9 @@ _NEAR = 0.04  # the squared difference of two thumbnails, as a share of their va
 _SORTS, _NEIGHBOURS, _PLANES = 16, 6, 32
 
 
-def choose_held_out(shards: ShardSet, count: int) -> list[int]:
+def choose_held_out(shards: ShardSet, count: int, tones: Tones) -> list[int]:
     """The positions of about `count` images. With no two alike they are the last, which sharding has shuffled."""
-    thumbnails = map_ahead(_thumbnail, shards, min(usable_cores(), 16), ahead=16)
+    thumbnails = map_ahead(partial(_thumbnail, tones=tones), shards, min(usable_cores(), 16), ahead=16)
     rows = np.stack(list(with_bar(thumbnails, "Looking for duplicates", len(shards))))
     if positions := _whole_groups(_groups(rows, _NEAR), count):
         return positions
@@ -33,8 +35,8 @@ def choose_held_out(shards: ShardSet, count: int) -> list[int]:
     raise UserError(f"The images in {shards.folder} are nearly all identical, so none can be held out. Give data.val.")
 
 
-def _thumbnail(sample: Sample) -> np.ndarray:
-    grey = cv2.cvtColor(load_picture(sample.image, (2 * _SIDE, 2 * _SIDE)).pixels, cv2.COLOR_RGB2GRAY)
+def _thumbnail(sample: Sample, tones: Tones) -> np.ndarray:
+    grey = cv2.cvtColor(load_picture(sample.image, (2 * _SIDE, 2 * _SIDE), tones=tones).pixels, cv2.COLOR_RGB2GRAY)
     small = cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).ravel()
     return small.astype(np.float32) - round(float(small.mean()))
 

@@ -10,6 +10,8 @@ import numpy as np
 from pipeline.imaging import boxes
 
 ImageId = int | str
+# What the images' own sizes must do: equal the stated ones, override them, or scale boxes that are in 0..1.
+Sizes = Literal["stated", "hinted", "relative"]
 CROWD = -1  # in place of a class index: a region that is neither object nor background
 
 
@@ -30,6 +32,12 @@ class ImageLabels(msgspec.Struct, gc=False):
     height: int
     annotations: list[Annotation]
 
+    def renumber(self, new_ids: dict[int, int]) -> None:
+        """A box whose category gets no new id is dropped."""
+        self.annotations = [label for label in self.annotations if label.category_id in new_ids]
+        for label in self.annotations:
+            label.category_id = new_ids[label.category_id]
+
 
 @dataclass
 class LabelSet:
@@ -39,10 +47,15 @@ class LabelSet:
     classes: list[str]
     category_ids: list[int]
     images: list[ImageLabels]
-    # What the images' own sizes must do: equal the stated ones, override them, or scale boxes that are in 0..1.
-    sizes: Literal["stated", "hinted", "relative"] = "stated"
+    sizes: Sizes = "stated"
     bad_labels: list[str] = field(default_factory=list)  # why each was left out
     bad_images: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # where it was found, and whatever was not taken as written
+    unread: list[str] = field(default_factory=list)  # labels near it that no split took
+
+    def renumber(self, new_ids: dict[int, int]) -> None:
+        for image in self.images:
+            image.renumber(new_ids)
 
 
 @dataclass
@@ -50,6 +63,9 @@ class Split:
     name: str
     labels: LabelSet
     image_dir: Path
+
+    def origin(self, image: ImageLabels) -> tuple[Path, Sizes]:
+        return self.image_dir / image.file_name, self.labels.sizes
 
 
 def training_boxes(labels: ImageLabels, class_of_category: dict[int, int]) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.data.anchors import anchor_coverage, fit_anchors, sizes_in_input
 from pipeline.data.findings import Findings
+from pipeline.data.fitted_tones import fit_tones
 from pipeline.data.records import CROWD, training_boxes
 from pipeline.data.shard_reader import ShardSet
 from pipeline.imaging.drawing import contact_sheet, draw_boxes
@@ -89,10 +90,10 @@ def _warnings(splits: dict[str, ShardSet], findings: dict[str, Findings]) -> Ite
 
 def write_samples(shards: ShardSet, path: Path) -> None:
     """The first images with their boxes, as training reads them. Misread labels show at a glance."""
-    tiles = []
+    tiles, tones = [], fit_tones(shards)
     for sample in shards.read(0, min(_TILES, len(shards))):
         corners, classes = training_boxes(sample.labels, shards.manifest.class_of_category)
-        canvas, placement = fit(load_picture(sample.image, _TILE), _TILE, "letterbox")
+        canvas, placement = fit(load_picture(sample.image, _TILE, tones=tones), _TILE, "letterbox")
         names = ["ignored" if index == CROWD else shards.manifest.classes[index] for index in classes]
         tiles.append(draw_boxes(canvas, placement.to_canvas(corners), classes, names))
     contact_sheet(tiles, _TILES_ACROSS).save(path, quality=88)

@@ -18,6 +18,7 @@ import safetensors.numpy
 
 from pipeline.config.schema import DataConfig
 from pipeline.data.cache import ChunkCache
+from pipeline.data.classes import clean_name
 from pipeline.data.findings import Findings
 from pipeline.data.manifest import FINDINGS, INDEX, DamagedShards, read_manifest
 from pipeline.data.records import ImageLabels
@@ -27,6 +28,7 @@ from pipeline.filesystem.files import fingerprint, parse_json
 from pipeline.runtime.parallel import map_ahead
 
 _RUN_BYTES = 4 * 2**20
+_OLD_SAMPLE_OF_BOXES = 30_000
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class ShardSet:
         self._index = safetensors.numpy.load(index)
         self._shard_starts = np.cumsum([0, *(shard.images for shard in self.manifest.shards)])
         self._positions = np.arange(self.manifest.images)
+        self._stored_ids = self.manifest.category_ids
+        self._new_ids: dict[int, int] | None = None  # of the categories that are kept, if not all are as stored
         self._cache = None
         if folder.is_remote and folder.access.cache_dir:
             in_use = frozenset(shard.sha256 for shard in self.manifest.shards)
@@ -84,6 +88,29 @@ class ShardSet:
         is_named = np.isin(np.arange(len(self)), positions)
         return self.part(~is_named), self.part(is_named)
 
+    def with_classes(self, names: dict[int, str]) -> Self:
+        """Only the classes at these indices, under these names. Those of one name merge, with the first one's id."""
+        view, manifest = copy.copy(self), self.manifest
+        first_ids: dict[str, int] = {}
+        for index in sorted(names):
+            first_ids.setdefault(names[index], manifest.category_ids[index])
+        new_ids = {manifest.category_ids[index]: first_ids[name] for index, name in names.items()}
+        so_far = self._new_ids or {category: category for category in manifest.category_ids}
+        view._new_ids = {stored: new_ids[now] for stored, now in so_far.items() if now in new_ids}
+        kept = [index for index, category in enumerate(self._stored_ids) if category in view._new_ids]
+        view.fingerprint = fingerprint([self.fingerprint, sorted(names.items())])
+        view.manifest = msgspec.structs.replace(
+            manifest,
+            classes=list(first_ids),
+            category_ids=list(first_ids.values()),
+            boxes=sum(map(self.findings().class_boxes.__getitem__, kept)),
+            fingerprint=view.fingerprint,
+        )
+        # Shards of release 0.1.0 do not say which box is of which class.
+        if len(kept) < len(self._stored_ids) and (rows := self._index.get("class_box_sizes")) is not None:
+            view._index = self._index | {"box_sizes": rows[np.isin(rows[:, 5], kept), :5]}
+        return view
+
     @property
     def whole(self) -> Self:
         whole = copy.copy(self)
@@ -95,7 +122,7 @@ class ShardSet:
         if "box_counts" in self._index:
             return self._index["box_counts"][self._positions]
         images = self._index["box_sizes"][:, 0].astype(int)
-        if len(images) < self.manifest.boxes:
+        if len(images) >= _OLD_SAMPLE_OF_BOXES:
             return np.bincount(images)
         return np.bincount(images, minlength=self.manifest.images)[self._positions]
 
@@ -113,7 +140,11 @@ class ShardSet:
         shards = np.searchsorted(self._shard_starts, positions, side="right") - 1
         breaks = np.flatnonzero((np.diff(positions) != 1) | (np.diff(shards) != 0)) + 1
         runs = zip(np.split(positions, breaks), np.split(shards, breaks), strict=True)
-        return [sample for run, shard in runs for sample in self._read_in_shard(shard[0], run[0], run[-1] + 1)]
+        samples = [sample for run, shard in runs for sample in self._read_in_shard(shard[0], run[0], run[-1] + 1)]
+        if self._new_ids is not None:
+            for sample in samples:
+                sample.labels.renumber(self._new_ids)
+        return samples
 
     def part(self, samples: slice | np.ndarray) -> Self:
         part = copy.copy(self)
@@ -145,8 +176,18 @@ class ShardSet:
         )
 
 
+def select_classes(shards: ShardSet, classes: list[str] | dict[str, str]) -> ShardSet:
+    """`classes` are those to keep, or map each of those to its new name. Any that the shards lack are passed over."""
+    if not classes:
+        return shards
+    renamed = classes if isinstance(classes, dict) else {name: name for name in classes}
+    new_names = {clean_name(old): clean_name(new) for old, new in renamed.items()}
+    stored = enumerate(map(clean_name, shards.manifest.classes))
+    return shards.with_classes({index: new_names[name] for index, name in stored if name in new_names})
+
+
 def open_validation(data: DataConfig) -> ShardSet:
-    shards = ShardSet(Folder(data.val or data.train, data))
+    shards = select_classes(ShardSet(Folder(data.val or data.train, data)), data.classes)
     return shards if data.val else shards.hold_out(data.holdout)[1]
 
 

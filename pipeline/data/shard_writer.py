@@ -22,7 +22,7 @@ from pipeline.runtime.parallel import map_ahead, usable_cores
 from pipeline.runtime.terminal import with_bar
 
 SHARD_BYTES = 256 * 2**20
-_BOXES_FOR_ANCHORS = 30_000
+_BOXES_FOR_ANCHORS, _LEAST_BOXES_OF_A_CLASS = 30_000, 20
 
 
 def source_stamp(split: Split) -> str:
@@ -30,7 +30,7 @@ def source_stamp(split: Split) -> str:
     files, labels = AnyCase(), split.labels
     digest = hashlib.sha256(repr((VERSION, labels.classes, labels.category_ids, labels.sizes)).encode())
     for image in labels.images:
-        path = files.find(split.image_dir / image.file_name)
+        path = files.find(split.origin(image)[0])
         status = path.stat() if path and path.exists() else None
         named = printable(image.file_name), image.image_id, image.width, image.height
         digest.update(msgspec.json.encode([named, image.annotations, status and (status.st_size, status.st_mtime_ns)]))
@@ -77,8 +77,8 @@ def _vetted_images(split: Split, bad_images: list[str]) -> Iterator[ValidImage]:
     refuse_if_many(bad_images, total, "images", labels.path)
 
     def vet(image: ImageLabels) -> ValidImage | str:
-        path = split.image_dir / image.file_name
-        return validate_image(image, files.find(path) or path, labels.sizes)
+        path, sizes = split.origin(image)
+        return validate_image(image, files.find(path) or path, sizes)
 
     for result in with_bar(map_ahead(vet, shuffled, threads, 4 * threads), f"Sharding {split.name}", len(shuffled)):
         if isinstance(result, str):
@@ -95,6 +95,8 @@ class _IndexBuilder:
         self._class_of_category = {category: index for index, category in enumerate(category_ids)}
         self._checksums: list[int] = []
         self._box_sizes: list[tuple[float, ...]] = []
+        self._class_sizes: list[tuple[float, ...]] = []  # so that a rare class has some, when a run selects it
+        self._each_class = max(_LEAST_BOXES_OF_A_CLASS, _BOXES_FOR_ANCHORS // max(1, len(category_ids)))
         self._box_counts: list[int] = []
         self.ends: list[int] = []
         self.findings = Findings([0] * len(category_ids), [0] * len(category_ids))
@@ -104,6 +106,11 @@ class _IndexBuilder:
         sizes = boxes.sizes(corners[classes != CROWD])
         if len(self._box_sizes) < _BOXES_FOR_ANCHORS:
             self._box_sizes += [(len(self.ends), image.labels.width, image.labels.height, *size) for size in sizes]
+        for index, size in zip(classes[classes != CROWD].tolist(), sizes, strict=True):
+            if self.findings.class_boxes[index] < self._each_class:
+                self._class_sizes.append(
+                    (len(self.ends), image.labels.width, image.labels.height, *size.tolist(), index)
+                )
         self._box_counts.append(len(sizes))
         self.findings.add(image, classes)
         self._checksums.append(zlib.crc32(encoded_labels, zlib.crc32(image.content)))
@@ -116,6 +123,7 @@ class _IndexBuilder:
                 "crc32": np.array(self._checksums, np.uint32),
                 "box_counts": np.array(self._box_counts, np.int32),
                 "box_sizes": np.array(self._box_sizes, np.float32).reshape(-1, 5),
+                "class_box_sizes": np.array(self._class_sizes, np.float32).reshape(-1, 6),
             }
         )
 

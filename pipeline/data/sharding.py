@@ -11,6 +11,7 @@ from pipeline.data.records import Split
 from pipeline.data.report import REPORT, SAMPLES, report_text, write_samples
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.shard_writer import source_stamp, write_split
+from pipeline.data.sources.layout import SPLITS
 from pipeline.data.sources.recognise import read_splits
 from pipeline.data.storage import Folder
 from pipeline.errors import UserError
@@ -20,7 +21,6 @@ from pipeline.runtime.terminal import with_bar
 
 logger = logging.getLogger(__name__)
 
-_SPLITS = ("train", "val", "test")
 _ROWS_SHOWN = 20
 # Object storage has no rename, so this file claims a folder while its manifest is absent.
 _UNFINISHED = ".unfinished"
@@ -37,6 +37,8 @@ def shard(source: Path, out: str, image_dir: Path | None = None) -> None:
 def write_shards(splits: list[Split], stamps: list[str], out: Folder) -> None:
     """Write the splits that changed. None is put in place until all are written."""
     _refuse_foreign(out, [split.name for split in splits])
+    found = "".join(f"{split.name}: {note}\n" for split in splits for note in split.labels.notes)
+    found += "".join(f"Not used: {note}\n" for split in splits for note in split.labels.unread)
     with _held(out), ExitStack() as drafts:
         shards = _whole_splits(out)
         changed = [
@@ -45,18 +47,18 @@ def write_shards(splits: list[Split], stamps: list[str], out: Folder) -> None:
             if split.name not in shards or shards[split.name].manifest.source_stamp != stamp
         ]
         if not changed and {REPORT, SAMPLES} <= out.names():
-            logger.info(f"{out} is up to date; see {out / REPORT}")
+            logger.info(f"{found}{out} is up to date; see {out / REPORT}")
             return
         report, samples = (drafts.enter_context(_atomic_write(out, name)) for name in (REPORT, SAMPLES))
         for split, stamp in changed:
             draft = drafts.enter_context(_atomic_write(out, split.name))
             write_split(split, draft, stamp)
             shards[split.name] = ShardSet(Folder(draft))
-        shards = {name: shards[name] for name in _SPLITS if name in shards}
+        shards = {name: shards[name] for name in SPLITS if name in shards}
         findings = {name: part.findings() for name, part in shards.items()}
-        report.write_text(report_text(shards, findings), "utf-8", "backslashreplace")
+        report.write_text(f"{found}\n{report_text(shards, findings)}", "utf-8", "backslashreplace")
         write_samples(next(iter(shards.values())), samples)
-        summary = report_text(shards, findings, _ROWS_SHOWN)
+        summary = f"{found}\n{report_text(shards, findings, _ROWS_SHOWN)}"
     logger.info(summary)
     for name in sorted(shards.keys() - {split.name for split in splits}):
         logger.info(f"{out / name} is from an earlier command, and was kept.")
@@ -65,7 +67,7 @@ def write_shards(splits: list[Split], stamps: list[str], out: Folder) -> None:
 
 def _refuse_foreign(out: Folder, splits: list[str]) -> None:
     present = {name for name in out.names() if not name.startswith(".")}
-    foreign = set() if any((out / name).has(MANIFEST) for name in present & set(_SPLITS)) else present - set(splits)
+    foreign = set() if any((out / name).has(MANIFEST) for name in present & set(SPLITS)) else present - set(splits)
     for split in present & set(splits):
         names = (out / split).names()
         if _UNFINISHED not in names:
@@ -77,7 +79,7 @@ def _refuse_foreign(out: Folder, splits: list[str]) -> None:
 
 def _whole_splits(out: Folder) -> dict[str, ShardSet]:
     whole = {}
-    for name in out.names() & set(_SPLITS):
+    for name in out.names() & set(SPLITS):
         with suppress(DamagedShards):
             whole[name] = ShardSet(out / name)
     return whole

@@ -1,5 +1,6 @@
 """Running a detector over a set of shards, which hold all that scoring needs. Ranks may share the images."""
 
+import dataclasses
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.config.schema import DETECTOR_OPTIONS, EvalConfig
-from pipeline.data.classes import describe_classes, match_classes
+from pipeline.data.classes import paired_classes
 from pipeline.data.order import share
 from pipeline.data.records import ImageLabels, LabelSet
 from pipeline.data.shard_reader import ShardSet
@@ -62,11 +63,11 @@ def detect_all(detector: Detector, shards: ShardSet) -> Scene:
 
 def _detect(detector: Detector, shards: ShardSet, first_position: int) -> tuple[list[ImageLabels], np.ndarray]:
     """The labels, and the detections as the rows that a `Scene` takes."""
-    if (dataset_class := match_classes(detector.classes, shards.manifest.classes)) is None:
-        raise UserError(
-            f"The model's {describe_classes(detector.classes)} are not the {describe_classes(shards.manifest.classes)} "
-            f"of {shards.folder}. Use a dataset with the model's classes, or give its classes the model's names."
-        )
+    manifest, card = shards.manifest, detector.card
+    paired = paired_classes(card.classes, manifest.classes, card.category_ids, manifest.category_ids)
+    dataset_class = np.full(len(card.classes), -1)
+    dataset_class[list(paired.values())] = list(paired)
+    detector = dataclasses.replace(detector, skipped_classes=np.flatnonzero(dataset_class < 0).tolist())
     labels: list[ImageLabels] = []
 
     def images() -> Iterator[bytes]:

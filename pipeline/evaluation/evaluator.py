@@ -7,22 +7,33 @@ import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipeline.config.checks import eval_settings
 from pipeline.config.schema import EvalConfig
+from pipeline.data.classes import describe_classes, paired_classes
 from pipeline.data.shard_reader import ShardSet
+from pipeline.errors import UserError
+from pipeline.evaluation.bootstrap import ap_interval
 from pipeline.evaluation.diagnosis import write_diagnosis
-from pipeline.evaluation.scene import detection_limit
+from pipeline.evaluation.review_files import write_review
+from pipeline.evaluation.scene import Scene, detection_limit
 from pipeline.evaluation.scoring import score_scene
 from pipeline.filesystem.files import write_json
 from pipeline.store import results
+from pipeline.store.model_card import ModelCard, read_header
 from pipeline.store.results import Result, as_text
 
 if TYPE_CHECKING:
     from pipeline.runtime.distributed import World
 
 logger = logging.getLogger(__name__)
+
+
+class DataChoice(NamedTuple):
+    location: str  # a dataset, which is then sharded, or its shards
+    split: str | None = None
+    classes: list[str] | dict[str, str] = []  # as `data.classes`  # noqa: RUF012
 
 
 @dataclass(frozen=True)
@@ -35,13 +46,18 @@ class Evaluator:
 
     @classmethod
     def open(
-        cls, data: str, settings: dict[str, Any], plugins: Collection[str], device: str, world: "World | None" = None
+        cls,
+        data: DataChoice,
+        settings: dict[str, Any],
+        plugins: Collection[str],
+        device: str,
+        world: "World | None" = None,
     ) -> "Evaluator":
-        """`data` is a dataset, which is then sharded, or its shards."""
-        from pipeline.data.splits import open_for_evaluation
+        from pipeline.data.splits import open_for_evaluation, with_known_classes
 
         checked = eval_settings(EvalConfig(), settings)
-        return cls(open_for_evaluation(data), checked, plugins, device, world)
+        shards = with_known_classes(open_for_evaluation(data.location, data.split), data.classes, "classes")
+        return cls(shards, checked, plugins, device, world)
 
     @property
     def fitted_settings(self) -> EvalConfig:
@@ -53,19 +69,55 @@ class Evaluator:
         return results.conditions(self.shards.fingerprint, self.fitted_settings)
 
     def score(self, model: Path, out: Path | None, diagnose: bool = False) -> Result:
+        return self._score(model, out, diagnose)[0]
+
+    def score_and_review(self, model: Path, out: Path | None) -> Result:
+        """`out` also gets a report, and a list of the labels that the model disagrees with."""
+        result, scene, shards = self._score(model, out, diagnose=True)
+        if out:
+            from pipeline.evaluation.report import write_model_report  # matplotlib is slow to import.
+
+            review = write_review(scene, shards, read_header(model).card.tones, out)
+            write_model_report(model, str(self.shards.folder), result, review, out)
+        return result
+
+    def _score(self, model: Path, out: Path | None, diagnose: bool) -> tuple[Result, Scene, ShardSet]:
         from pipeline.evaluation.detection import DetectionTask, detect_together
         from pipeline.runtime.distributed import World
         from pipeline.runtime.hardware import choose_device, choose_dtype, dtype_name
 
         settings, world = self.fitted_settings, self.world or World(choose_device(self.device))
-        measured = results.of_model(model) | self.conditions
+        measured, card = results.of_model(model) | self.conditions, read_header(model).card
         measured["dtype"] = dtype_name(choose_dtype(settings.precision, world.device))
-        scene = detect_together(world, DetectionTask(model, self.shards, settings, self.plugins))
-        result = score_scene(scene, settings.scorer, settings.max_detections) | measured
+        shards, unshared = self._with_shared_classes(card)
+        scene = detect_together(world, DetectionTask(model, shards, settings, self.plugins))
+        result = score_scene(scene, settings.scorer, settings.max_detections) | measured | unshared
+        result["per_class"] |= {
+            name: None for name in result.get("only_in_model", []) if name not in result["per_class"]
+        }
+        result |= {"images": len(shards), "interval": ap_interval(scene, result["AP"], result["max_detections"])}
         if out:
             scene.write_results(out / results.DETECTIONS)
             if diagnose:
-                write_diagnosis(scene, self.shards, result["max_detections"], out)
+                write_diagnosis(scene, shards, result["max_detections"], out, card.tones)
             write_json(out / results.METRICS, result)  # Last, since it marks the model as scored.
-        logger.info(f"{model} on {len(self.shards):,} images: AP {as_text(result['AP'])}")
-        return result
+        logger.info(f"{model} on {len(shards):,} images: AP {as_text(result['AP'])}{results.interval_text(result)}")
+        return result, scene, shards
+
+    def _with_shared_classes(self, card: ModelCard) -> tuple[ShardSet, Result]:
+        """Also gives the names of the classes that only one side has."""
+        names = self.shards.manifest.classes
+        if not (paired := paired_classes(card.classes, names, card.category_ids, self.shards.manifest.category_ids)):
+            raise UserError(
+                f"The model's {describe_classes(card.classes)} are not the {describe_classes(names)} of "
+                f"{self.shards.folder}. Use a dataset with the model's classes, or rename its classes with "
+                "--classes '{old: new}'."
+            )
+        unshared = {
+            "only_in_model": [name for index, name in enumerate(card.classes) if index not in paired.values()],
+            "only_in_data": [name for index, name in enumerate(names) if index not in paired],
+        }
+        shared = (
+            self.shards.with_classes({index: names[index] for index in paired}) if unshared["only_in_data"] else None
+        )
+        return shared or self.shards, {side: classes for side, classes in unshared.items() if classes}

@@ -46,13 +46,22 @@ def _chart(draw: Callable[Concatenate[Axes, Inputs], None]) -> Callable[Inputs, 
 
 
 @_chart
-def over_steps(axes: Axes, rows: list[Row], names: Sequence[str], logarithmic: bool = False) -> None:
+def over_steps(
+    axes: Axes, rows: list[Row], names: Sequence[str], mosaic_end: float | None, logarithmic: bool = False
+) -> None:
     """A long run is averaged down to a few hundred points."""
     groups = np.array_split(np.arange(len(rows)), min(len(rows), _MOST_POINTS)) if rows else []
     table = np.array([[row.get(name) for name in ("step", *names)] for row in rows], float)
     means = np.array([np.nanmean(table[group], axis=0) for group in groups]).reshape(-1, 1 + len(names))
     for name, values in zip(names, means.T[1:], strict=True):
         axes.plot(means[:, 0], values, label=name, marker="o" if len(rows) <= 12 else "", markersize=4)
+    for row in (row for row in rows if row.get("interval")):
+        axes.vlines(row["step"], *row["interval"], linewidth=5, alpha=0.25)  # type: ignore[misc]
+    if mosaic_end:
+        axes.axvline(mosaic_end, color="#64748b", linestyle=":", linewidth=1)
+        axes.annotate(
+            "mosaic ends ", (mosaic_end, 1), xycoords=("data", "axes fraction"), ha="right", color="#64748b", fontsize=8
+        )
     if logarithmic:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")

@@ -1,6 +1,5 @@
 """Labels and detections as the scoring libraries take them: numbered from 1, and a few images at a time."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -55,14 +54,9 @@ class Scene:
 
     @classmethod
     def of(cls, truth: LabelSet, detections: Sequence[Detection]) -> "Scene":
-        """A class that the labels lack is not scored."""
+        """Every image must be in `truth`. A class that it lacks is not scored."""
         by_name = {str(image.image_id): position for position, image in enumerate(truth.images)}
-        positions = {image: by_name.get(str(image)) for image in {found.image_id for found in detections}}
-        if unknown := sorted(str(image) for image, position in positions.items() if position is None):
-            raise UserError(
-                f"The detections name {len(unknown):,} images that {truth.path} lacks, such as image_id {unknown[0]}. "
-                "Score them against the labels of the images that they were made on."
-            )
+        positions = {image: by_name[str(image)] for image in {found.image_id for found in detections}}
         classes = {category: index for index, category in enumerate(truth.category_ids)}
         values = (
             (positions[found.image_id], *found.bbox, found.score, classes.get(found.category_id, -1))
@@ -70,21 +64,27 @@ class Scene:
         )
         rows: np.ndarray = np.fromiter(values, np.dtype((np.float64, 7)), len(detections))
         for position in np.flatnonzero(~np.isfinite(rows).all(axis=1))[:1]:
-            raise UserError(f"Detection {position + 1} has a bbox or score that is not a finite number. Remove it.")
+            raise UserError(
+                f"Detection {position + 1} has a bbox or score that is not a finite number. Write it again."
+            )
         return cls(truth, rows[rows[:, 6] >= 0])
 
-    def chunks(self) -> Iterator[Chunk]:
-        """Whole images, so few at a time that matching them takes little memory."""
-        by_image = np.argsort(self.rows[:, 0], kind="stable")
-        found = np.bincount(self.rows[:, 0].astype(int), minlength=len(self.images) + 1)
-        labelled = np.array([len(image.annotations) for image in self.images])
-        cost = (found[1:] + labelled) / _CHUNK_BOXES + found[1:] * labelled / _CHUNK_PAIRS
-        starts = np.flatnonzero(np.diff(np.cumsum(cost).astype(int), prepend=-1)).tolist()
-        first_rows = np.cumsum(found)
-        for start, stop in itertools.pairwise([*starts, len(self.images)]):
-            yield Chunk(self.dataset(range(start, stop)), by_image[first_rows[start] : first_rows[stop]])
+    def chunks(self, only: np.ndarray | None = None) -> Iterator[Chunk]:
+        """Whole images, so few at a time that matching them takes little memory. `only` are indices, in order."""
+        images = np.arange(len(self.images)) if only is None else only
+        rows = self.rows_by_image()
+        found = np.array([len(rows[index]) for index in images])
+        labelled = np.array([len(self.images[index].annotations) for index in images])
+        cost = (found + labelled) / _CHUNK_BOXES + found * labelled / _CHUNK_PAIRS
+        for part in np.split(images, np.flatnonzero(np.diff(np.cumsum(cost).astype(int))) + 1) if len(images) else ():
+            yield Chunk(self.dataset(part.tolist()), np.concatenate([rows[index] for index in part]))
 
-    def dataset(self, images: range) -> dict[str, Any]:
+    def rows_by_image(self) -> list[np.ndarray]:
+        """For each of `images`, indices into `rows`."""
+        found = np.bincount(self.rows[:, 0].astype(int), minlength=len(self.images) + 1)
+        return np.split(np.argsort(self.rows[:, 0], kind="stable"), np.cumsum(found)[1:-1])
+
+    def dataset(self, images: Sequence[int]) -> dict[str, Any]:
         labelled = ((index + 1, label) for index in images for label in self.images[index].annotations)
         return {
             "info": {},

@@ -32,3 +32,14 @@ def transformed(corners: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """The upright boxes round these after an affine map (2, 3)."""
     points = corners[:, [0, 1, 2, 1, 0, 3, 2, 3]].reshape(-1, 4, 2) @ matrix[:, :2].T + matrix[:, 2]
     return np.hstack([points.min(axis=1), points.max(axis=1)])
+
+
+def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The IoU of each of the first boxes with each of the second, (N, M)."""
+    shared = intersections(first, second)
+    return shared / (sizes(first).prod(axis=1)[:, None] + sizes(second).prod(axis=1) - shared).clip(1e-12)
+
+
+def intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    return sides.clip(0).prod(axis=2)

@@ -15,6 +15,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from pipeline.errors import UserError
+from pipeline.imaging.tones import AS_STORED, Tones
 
 Size = tuple[int, int]
 Region = tuple[int, int, int, int]
@@ -24,9 +25,9 @@ ImageSource = str | Path | bytes | np.ndarray | Image.Image
 PADDING = 128  # Darknet's grey
 MAX_PIXELS = 80_000_000
 # Only these codecs see users' bytes. Pillow would hand some other formats to outside programs.
-FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF")
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
-_DECODING_ERRORS = (OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError)
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "AVIF")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".avif")
+_DECODING_ERRORS = (OSError, ValueError, SyntaxError, struct.error, RuntimeError, Image.DecompressionBombError)
 
 
 class BadImage(UserError):
@@ -62,23 +63,17 @@ def fitted_size(size: Size, canvas: Size, resize: Resize) -> Size:
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
-def load_picture(source: ImageSource, canvas: Size | None = None, resize: Resize = "letterbox") -> Picture:
+def load_picture(
+    source: ImageSource, canvas: Size | None = None, resize: Resize = "letterbox", tones: Tones = AS_STORED
+) -> Picture:
     """Decode to upright RGB. Given a canvas, halve the image for as long as it still fills its place there."""
-    return load_reduced(source, lambda size: size if canvas is None else fitted_size(size, canvas, resize))
+    return load_reduced(source, lambda size: size if canvas is None else fitted_size(size, canvas, resize), tones)
 
 
-def load_reduced(source: ImageSource, needed: Callable[[Size], Size]) -> Picture:
+def load_reduced(source: ImageSource, needed: Callable[[Size], Size], tones: Tones = AS_STORED) -> Picture:
     """Decode to upright RGB, halved for as long as it keeps the size that is `needed` of the original's."""
-    if isinstance(source, np.ndarray):
-        picture = Picture(_rgb(source), (source.shape[1], source.shape[0]))
-    else:
-        try:
-            picture = _decode(source, needed)
-        except _DECODING_ERRORS as error:
-            name = f"{source}: " if isinstance(source, str | Path) else ""
-            cause = f"not one of {', '.join(FORMATS)}" if isinstance(error, Image.UnidentifiedImageError) else error
-            raise BadImage(f"{name}cannot be read as an image ({cause})") from None
-    pixels = picture.pixels
+    picture = load_channels(source, needed)
+    pixels = tones.to_rgb(picture.pixels)
     # Bilinear resizing skips pixels beyond a factor of two, so halve first.
     width, height = needed(picture.size)
     while pixels.shape[1] >= 2 * width and pixels.shape[0] >= 2 * height:
@@ -86,11 +81,21 @@ def load_reduced(source: ImageSource, needed: Callable[[Size], Size]) -> Picture
     return Picture(pixels, picture.size, picture.orientation, picture.format)
 
 
-def _decode(source: str | Path | bytes | Image.Image, needed: Callable[[Size], Size]) -> Picture:
-    if isinstance(source, Image.Image):
-        return _upright(source.copy(), lambda size: size)  # A copy, since turning it would change the caller's image.
-    with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as image:
-        return _upright(image, needed)
+def load_channels(source: ImageSource, needed: Callable[[Size], Size]) -> Picture:
+    """Upright, but with the depth and the channels that the image has: grey or RGB, and perhaps alpha."""
+    if isinstance(source, np.ndarray):
+        return Picture(_with_channels(source), (source.shape[1], source.shape[0]))
+    try:
+        if isinstance(source, Image.Image):
+            return _upright(source.copy(), lambda size: size)  # A copy, since turning it would change the caller's.
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as image:
+            is_deep_colour = image.mode == "RGB" and any(";16" in str(tile.args) for tile in image.tile[:1])
+            picture = _upright(image, needed)
+        return _in_16_bits(source, picture) if is_deep_colour and picture.format in ("PNG", "TIFF") else picture
+    except _DECODING_ERRORS as error:
+        name = f"{source}: " if isinstance(source, str | Path) else ""
+        cause = f"not one of {', '.join(FORMATS)}" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise BadImage(f"{name}cannot be read as an image ({cause})") from None
 
 
 def _upright(image: Image.Image, needed: Callable[[Size], Size]) -> Picture:
@@ -103,24 +108,32 @@ def _upright(image: Image.Image, needed: Callable[[Size], Size]) -> Picture:
     if all(least < side for least, side in zip(needed(size), size, strict=True)):
         image.draft(None, needed(size)[::-1] if sideways else needed(size))  # A JPEG decodes faster at 1/2, 1/4 or 1/8.
     ImageOps.exif_transpose(image, in_place=True)
-    as_is = image.mode == "RGB" or image.mode.startswith("I;16")  # Pillow would clip 16 bits, not scale them.
     if image.mode in ("I", "F"):
         raise ValueError("32-bit pixels have no agreed range; save it with 8 or 16 bits")
-    colours = image if as_is else image.convert("RGBA" if image.has_transparency_data else "RGB")
-    return Picture(_rgb(np.asarray(colours)), size, orientation, image.format)
+    wanted = "RGBA" if image.has_transparency_data else "RGB"
+    as_is = image.mode == wanted or image.mode.startswith("I;16")  # Pillow would clip 16 bits, not scale them.
+    return Picture(
+        _with_channels(np.asarray(image if as_is else image.convert(wanted))), size, orientation, image.format
+    )
 
 
-def _rgb(array: np.ndarray) -> np.ndarray:
-    """Grey is repeated, alpha is dropped and 16 bits become 8."""
+def _in_16_bits(source: str | Path | bytes, picture: Picture) -> Picture:
+    """Of 16-bit colour, Pillow keeps only the upper 8 bits."""
+    content = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else np.fromfile(source, np.uint8)
+    pixels = cv2.imdecode(content, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+    if pixels is None or pixels.shape != picture.pixels.shape:
+        return picture
+    return Picture(pixels, picture.size, picture.orientation, picture.format)
+
+
+def _with_channels(array: np.ndarray) -> np.ndarray:
     pixels = array[..., None] if array.ndim == 2 else array
     if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size or pixels.dtype.str[1:] not in ("u1", "u2"):
         raise BadImage(
             f"An array of shape {array.shape} and type {array.dtype} is not an image. "
             "Pass (height, width[, channels]) as uint8 or uint16 in RGB order, and several images as a list."
         )
-    if pixels.dtype.itemsize == 2:
-        pixels = (pixels >> 8).astype(np.uint8)
-    return np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].repeat(3, axis=2))
+    return pixels
 
 
 def paste(picture: Picture, canvas: np.ndarray, origin: tuple[int, int], size: Size, window: Region) -> Placement:

@@ -19,6 +19,7 @@ from pipeline.imaging import boxes
 from pipeline.imaging.drawing import draw_boxes
 from pipeline.imaging.images import ImageSource, Placement, Size, fit, load_picture, load_reduced
 from pipeline.imaging.tiling import Tiling
+from pipeline.imaging.tones import AS_STORED, Tones
 from pipeline.inference.cpu_kernels import use_cpu_kernels
 from pipeline.inference.cuda_graphs import GraphedPredict, Predict
 from pipeline.inference.media import VideoFrame, images_in
@@ -44,6 +45,8 @@ class Detections:
     names: list[str]
     file: Path | None = None  # when the image came from one
     frame: int | None = None  # in a video, counted from 0
+    size: Size = (0, 0)  # of the upright original
+    tones: Tones = dataclasses.field(default=AS_STORED, repr=False)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -51,7 +54,7 @@ class Detections:
     def drawn_on(self, image: ImageSource) -> Image.Image:
         """The image that these came from, upright, with boxes, names and scores."""
         captions = [f"{name} {score:.2f}" for name, score in zip(self.names, self.scores, strict=True)]
-        return draw_boxes(load_picture(image).pixels, self.boxes, self.class_ids, captions)
+        return draw_boxes(load_picture(image, tones=self.tones).pixels, self.boxes, self.class_ids, captions)
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class Detector:
     iou: float = 0.45
     max_detections: int = MAX_DETECTIONS
     batch_size: int = 16
+    skipped_classes: Sequence[int] = ()  # These then take no place among an image's detections.
 
     def __post_init__(self) -> None:
         if not (0 <= self.conf <= 1 and 0 <= self.iou <= 1):
@@ -153,9 +157,9 @@ class Detector:
         file = Path(source) if isinstance(source, str | Path) else None
         size, tiling = self.card.size, self.card.tiling
         if tiling is None:
-            picture = load_picture(source, size, self.card.resize)
+            picture = load_picture(source, size, self.card.resize, self.card.tones)
             return Prepared([fit(picture, size, self.card.resize)], 1, picture.size, file)
-        picture = load_reduced(source, tiling.scaled)
+        picture = load_reduced(source, tiling.scaled, self.card.tones)
         regions = tiling.regions(picture.size, size)
         return Prepared((tiling.cut(picture, region, size) for region in regions), len(regions), picture.size, file)
 
@@ -164,8 +168,10 @@ class Detector:
         parts: list[Found] = []
         regions: list[np.ndarray] = []
         while batch := list(itertools.islice(canvases, self.batch_size)):
-            outputs = self.predict(torch.from_numpy(np.stack([canvas for _, canvas, _ in batch])))
-            selections = select_detections(*outputs, self.conf, self.iou, self.max_detections)
+            corners, scores = self.predict(torch.from_numpy(np.stack([canvas for _, canvas, _ in batch])))
+            if self.skipped_classes:
+                scores = scores.index_fill(2, torch.tensor(self.skipped_classes, device=scores.device), 0)
+            selections = select_detections(corners, scores, self.conf, self.iou, self.max_detections)
             for (image, _, placement), selected in zip(batch, selections, strict=True):
                 regions.append(
                     placement.to_original(np.array([0, 0, *self.card.size])).clip(0, image.original_size * 2)
@@ -178,7 +184,8 @@ class Detector:
     def _joined(self, image: Prepared, parts: list[Found], regions: np.ndarray) -> Detections:
         found = parts[0] if len(parts) == 1 else merge_tiles(parts, regions, self.iou, self.max_detections)
         names = [self.classes[index] for index in found.classes.tolist()]
-        return Detections(found.corners.astype(np.float32), found.scores, found.classes, names, image.file, image.frame)
+        origin = image.file, image.frame, image.original_size, self.card.tones
+        return Detections(found.corners.astype(np.float32), found.scores, found.classes, names, *origin)
 
 
 def _in_original(selected: Selected, placement: Placement, region: np.ndarray) -> Found:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipeline.errors import UserError
 from pipeline.filesystem.files import atomic_write
+from pipeline.imaging.tones import FULL_RANGE
 from pipeline.inference.onnx import export_onnx
 from pipeline.model.darknet.cfg import Cfg, format_cfg
 from pipeline.model.darknet.parts import join_layers
@@ -40,6 +41,11 @@ def export_to_onnx(model: Path, out: Path, plugins: Collection[str]) -> None:
 
 
 def _preprocessing(card: ModelCard) -> str:
+    ends = card.tones.pixel_range
+    depth = "" if ends == FULL_RANGE else f"Spread 16-bit values from {ends or 'the least to the most'} over 0 to 255. "
     if card.tiling is None:
-        return f"Resize images by {card.resize}."
-    return f"It takes one tile: scale images by {card.tiling.scale:g}, and cut tiles of {card.size[0]}x{card.size[1]}."
+        return f"{depth}Resize images by {card.resize}."
+    return (
+        depth
+        + f"It takes one tile: scale images by {card.tiling.scale:g}, and cut tiles of {card.size[0]}x{card.size[1]}."
+    )

@@ -64,6 +64,7 @@ def export_onnx(network: Network, card: ModelCard, path: Path) -> float:
 
 def _metadata(card: ModelCard) -> dict[str, object]:
     preprocessing = {"size": card.size, "resize": card.resize, "padding": PADDING, "channels": "RGB", "divide_by": 255}
+    preprocessing |= msgspec.to_builtins(card.tones)
     if card.tiling:
         preprocessing["tiling"] = msgspec.to_builtins(card.tiling)
     return {

@@ -9,10 +9,12 @@ import numpy as np
 from pipeline.config.schema import AUTO, Config, settings, with_values
 from pipeline.data.anchors import sizes_in_input
 from pipeline.data.augment import LEAST_SIDE_PIXELS
+from pipeline.data.fitted_tones import WHITE, fit_tones
 from pipeline.data.shard_reader import ShardSet
 from pipeline.errors import UserError
 from pipeline.imaging.images import Size
 from pipeline.imaging.tiling import Tiling
+from pipeline.imaging.tones import FULL_RANGE
 from pipeline.planning.scaling import SCALED_KEYS, scaled_values
 
 CPU_MODEL, GPU_MODEL = "timm/mobilenetv3_large_100.ra_in1k", "timm/resnet50.a1_in1k"
@@ -46,6 +48,7 @@ def open_keys(config: Config) -> list[str]:
     values, train = {key: value for key, value, _ in settings(config)}, config.train
     length = [] if train.steps else ["train.steps"] if train.minutes else ["train.epochs"]
     keys = ["model.name", "model.tile_scale", "model.size", "train.batch_size", "train.freeze_until", *length]
+    keys += ["model.pixel_range", "model.background"]
     scaled = [key for key in SCALED_KEYS if train.reference_batch and key not in config.given]
     return [key for key in keys if values[key] in (None, AUTO)] + scaled
 
@@ -60,7 +63,7 @@ def choose(config: Config, train: ShardSet, machine: Machine) -> Choices:
         "train.freeze_until": _freeze_until,
         "train.epochs": _epochs,
     }
-    choices: Choices = {}
+    choices = _tones(config, train)
     for key in filter(rules.__contains__, open_keys(config)):
         choices[key] = rules[key](applied(config, choices), train, machine)
     chosen = applied(config, choices)
@@ -79,6 +82,21 @@ def check_boxes_survive(config: Config, train: ShardSet) -> None:
             "small to learn. Raise model.size, or train on tiles with model.tile_scale=1 or more. If the boxes should "
             "be larger, check their units in the labels."
         )
+
+
+def _tones(config: Config, train: ShardSet) -> Choices:
+    """What suits ordinary photographs has no reason, and so is not printed."""
+    if None not in (config.model.pixel_range, config.model.background):
+        return {}
+    tones = fit_tones(train)
+    span = "the 16-bit images span these values" if tones.pixel_range else "each 16-bit image has a range of its own"
+    choices = {
+        "model.pixel_range": Choice(list(tones.pixel_range or ()), span * (tones.pixel_range != FULL_RANGE)),
+        "model.background": Choice(
+            tones.background, "the drawings on transparency are pale" * (tones.background != WHITE)
+        ),
+    }
+    return {key: choice for key, choice in choices.items() if key in open_keys(config)}
 
 
 def _model(_config: Config, _train: ShardSet, machine: Machine) -> Choice:

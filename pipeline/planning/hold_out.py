@@ -12,7 +12,9 @@ from pipeline.store.run_folder import HeldOutImage
 def with_hold_out(plan: Plan) -> Plan:
     """Only the holder of the run may call this. The plan has come with the last images held out, as version 1 did."""
     run, is_new = plan.run, not (plan.run.has_results() and plan.run.holdout_file.exists())
-    positions = choose_held_out(plan.train.whole, len(plan.val)) if is_new else run.held_out_positions()
+    positions = (
+        choose_held_out(plan.train.whole, len(plan.val), plan.card.tones) if is_new else run.held_out_positions()
+    )
     if not positions:
         return plan
     train, val = plan.train.whole.split_off(positions)

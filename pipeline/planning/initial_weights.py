@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 from pipeline.config.schema import ModelConfig
-from pipeline.data.classes import match_classes, shared_classes
+from pipeline.data.classes import paired_classes
 from pipeline.model import specs
 from pipeline.model.darknet.weights import covered_layers, read_weights
 from pipeline.model.names import darknet_layers
@@ -54,10 +54,7 @@ def trained_classes(model: ModelConfig, classes: list[str]) -> dict[int, int]:
     """For each of the dataset's classes that the head in `model.weights` knows, its index there."""
     path = Path(model.weights)
     if is_model_file(model.weights):
-        known = read_header(path).card.classes
-        if match := match_classes(known, classes):
-            return {index: source for source, index in enumerate(match)}
-        return shared_classes(known, classes)
+        return paired_classes(read_header(path).card.classes, classes)
     if not model.weights or model.head == "anchor-free":
         return {}
     layers = darknet_layers(model.name)

@@ -10,6 +10,7 @@ from pipeline.data.anchors import fit_anchors, sizes_in_input
 from pipeline.data.shard_reader import ShardSet
 from pipeline.errors import UserError
 from pipeline.imaging.tiling import Tiling
+from pipeline.imaging.tones import Tones
 from pipeline.loss import AnchorLoss
 from pipeline.loss.factory import named_loss
 from pipeline.model import specs
@@ -129,4 +130,5 @@ def design_model(config: Config, train: ShardSet) -> ModelCard:
         head = replace(head, classes=len(classes))
     architecture = replace(architecture, head=head)
     check_size(architecture, model.input_size, "model.size")
-    return ModelCard(architecture, classes, train.manifest.category_ids, model.input_size, model.resize, tiling)
+    tones = Tones.of(model.pixel_range, model.background)
+    return ModelCard(architecture, classes, train.manifest.category_ids, model.input_size, model.resize, tiling, tones)

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from pipeline.config.schema import Config
 from pipeline.data.classes import shared_classes
+from pipeline.data.fitted_tones import WHITE
+from pipeline.imaging.tones import AS_STORED, FULL_RANGE
 from pipeline.model.names import name_of
 from pipeline.planning.choices import Choice, Choices
 from pipeline.store.model_card import is_model_file, read_header, require_plugin
@@ -23,6 +25,10 @@ def inherited(config: Config, classes: list[str] | None = None) -> Choices:
         values["model.size"] = parent.size[0] if parent.size[0] == parent.size[1] else list(parent.size)
     if parent.tiling:
         values |= {"model.tile_scale": parent.tiling.scale, "model.tile_overlap": parent.tiling.overlap}
+    if parent.tones.pixel_range != FULL_RANGE:
+        values["model.pixel_range"] = list(parent.tones.pixel_range or ())
+    if parent.tones.background not in (AS_STORED.background, WHITE):
+        values["model.background"] = parent.tones.background
     choices = {key: Choice(value, reason) for key, value in values.items()}
     known = len(shared_classes(parent.classes, classes or []))
     if classes and known and not config.given & {"optimizer.lr", "optimizer.backbone_lr"}:

@@ -72,8 +72,8 @@ def train_dataset(shards: ShardSet, config: Config, stride: int) -> TrainDataset
 
 def _check_data_and_extras(config: Config) -> None:
     data = config.data
-    source = "" if data.train or data.source == GENERATED_SCENES else data.source
-    for key, path in (("data.source", source), ("data.train", data.train), ("data.val", data.val)):
+    sources = [("data.source", source) for source in data.sources if not data.train and source != GENERATED_SCENES]
+    for key, path in (*sources, ("data.train", data.train), ("data.val", data.val)):
         if path and not is_url(path) and not Path(path).exists():
             raise UserError(f"{key}: there is no file or folder {path}. Check the path.")
     check_sinks(config.tracking)

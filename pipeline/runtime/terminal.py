@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.progress import track
 from rich.table import Table
 
 from pipeline.runtime.contract import own_rank
 
 Item = TypeVar("Item")
-_TABLE_WIDTH = 2000  # Cells stay whole, so that a name can be searched for and copied.
+TABLE_WIDTH = 2000  # Cells stay whole, so that a name can be searched for and copied.
 
 
 def console() -> Console:
@@ -32,11 +32,14 @@ def with_bar(items: Iterable[Item], description: str, total: int | None) -> Iter
     yield from track(items, description, total, console=console(), transient=True, disable=not shows_bars())
 
 
-def table_text(columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
+def table_text(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1, width: int = TABLE_WIDTH
+) -> str:
     """The first `text_columns` are set to the left, and the figures after them to the right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for position, column in enumerate(columns):
-        table.add_column(column, justify="left" if position < text_columns else "right", overflow="fold")
+        justify: JustifyMethod = "left" if position < text_columns else "right"
+        table.add_column(column, justify=justify, overflow="fold", no_wrap=position > 0)
     for row in rows:
         table.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
     text = io.StringIO()
@@ -47,6 +50,6 @@ def table_text(columns: Sequence[str], rows: Iterable[Sequence[object]], text_co
         highlight=False,
         color_system=None,
         force_jupyter=False,
-        width=_TABLE_WIDTH,
+        width=width,
     ).print(table)
     return text.getvalue()

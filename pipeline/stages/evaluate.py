@@ -6,8 +6,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipeline.config.fields import as_written
 from pipeline.errors import UserError
-from pipeline.evaluation.evaluator import Evaluator
+from pipeline.evaluation.evaluator import DataChoice, Evaluator
+from pipeline.evaluation.review_files import REVIEW
 from pipeline.evaluation.runs import RunEvaluator, wait_for_run
 from pipeline.evaluation.table import scores_text
 from pipeline.process.allocator import keep_freed_memory
@@ -25,6 +27,8 @@ BELOW_MINIMUM = 3  # the exit status, so that a gate can tell a weak model from 
 class Options:
     target: Path
     data: str | None
+    split: str | None
+    classes: str
     out: Path | None
     watch: bool
     patience: float
@@ -61,13 +65,18 @@ def _evaluate(options: Options, world: "World | None") -> int:
         wait_for_run(RunFolder(target), options.patience)
     if not target.exists():
         raise UserError(f"{target}: no such run folder or model file. Check the path.")
-    if target.is_dir() and not options.out:
+    if target.is_dir() and not (options.out or options.split or options.classes):
         return _evaluate_run(RunFolder(target), options, world)
     if target.is_dir() or options.watch or not options.data:
-        raise UserError(f"{target}: give a run folder without --out, or a model file with --data DATASET.")
-    evaluator = Evaluator.open(options.data, options.settings, options.plugins, options.device, world)
-    result = evaluator.score(target, options.out)
+        raise UserError(
+            f"{target}: give a run folder without --out, --split and --classes, or a model file with --data DATASET."
+        )
+    data = DataChoice(options.data, options.split, as_written("--classes", options.classes))
+    evaluator = Evaluator.open(data, options.settings, options.plugins, options.device, world)
+    result = evaluator.score_and_review(target, options.out)
     print(scores_text(result))
+    if options.out:
+        print(f"  report           {options.out / 'report.html'}\n  labels to check  {options.out / REVIEW}")
     return _gate(result, options.min_ap)
 
 

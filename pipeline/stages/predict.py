@@ -1,20 +1,24 @@
-"""`yolov3 predict`: drawn images and videos, and one detections.json, in constant memory."""
+"""`yolov3 predict`: drawn images and videos, one detections.json and perhaps a dataset, in constant memory."""
 
 import itertools
 import logging
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import msgspec
 import numpy as np
 
+from pipeline.data.sources.layout import printable
 from pipeline.errors import UserError
 from pipeline.filesystem.files import atomic_write
 from pipeline.imaging.images import SUFFIXES, BadImage
 from pipeline.inference.detector import Detections, Detector, Prepared
 from pipeline.inference.media import VideoFrame, is_video, media_files, no_media, open_video, video_frames
+from pipeline.inference.prelabelling import Format, writing_dataset
 from pipeline.inference.results import coco_columns
 from pipeline.runtime.parallel import map_ahead
 from pipeline.runtime.terminal import with_bar
@@ -22,20 +26,31 @@ from pipeline.runtime.terminal import with_bar
 logger = logging.getLogger(__name__)
 
 
-def predict(detector: Detector, inputs: list[Path], out: Path) -> int:
+class _Result(NamedTuple):
+    found: Detections
+    frame: np.ndarray | None = None
+
+
+def predict(detector: Detector, inputs: list[Path], out: Path, draws: bool, form: Format | None) -> int:
     """A file that cannot be read is named, the others are still done, and the exit status is then 1."""
-    targets = _targets(inputs, out)
+    targets = {source: target if draws else None for source, target in _targets(inputs, out).items()}
     videos = {source: targets.pop(source) for source in list(targets) if is_video(source)}
     unreadable: list[Path] = []
     results = itertools.chain(
-        _images(detector, targets, unreadable),
+        map(_Result, _images(detector, targets, unreadable)),
         *(_video(detector, source, target, unreadable) for source, target in videos.items()),
     )
     count = 0
-    with atomic_write(out / "detections.json") as draft, draft.open("wb") as file:
+    with (
+        writing_dataset(out / "dataset", form, detector.card) if form else nullcontext() as dataset,
+        atomic_write(out / "detections.json") as draft,
+        draft.open("wb") as file,
+    ):
         file.write(b"[")
-        for found in results:
-            origin = {"file": str(found.file)} | ({} if found.frame is None else {"frame": found.frame})
+        for found, frame in results:
+            if dataset:
+                dataset.add(found, frame)
+            origin = {"file": printable(str(found.file))} | ({} if found.frame is None else {"frame": found.frame})
             columns = (column.tolist() for column in (found.class_ids, *coco_columns(found)))
             for class_id, bbox, score in zip(*columns, strict=True):
                 kind = {"name": detector.classes[class_id], "category_id": detector.card.category_ids[class_id]}
@@ -44,6 +59,8 @@ def predict(detector: Detector, inputs: list[Path], out: Path) -> int:
                 count += 1
         file.write(b"\n]\n")
     print(f"{count:,} detections in {len(targets) + len(videos) - len(unreadable):,} files; see {out}")
+    if form:
+        print(f"The model-labelled dataset is in {out / 'dataset'}")
     return 1 if unreadable else 0
 
 
@@ -77,7 +94,7 @@ def _media(folder: Path, out: Path) -> list[Path]:
     return [path for path in media_files(folder) if drawings not in path.resolve().parents]
 
 
-def _images(detector: Detector, targets: dict[Path, Path], unreadable: list[Path]) -> Iterator[Detections]:
+def _images(detector: Detector, targets: dict[Path, Path | None], unreadable: list[Path]) -> Iterator[Detections]:
     def prepare(source: Path) -> Prepared | None:
         try:
             return detector.prepare(source)
@@ -87,9 +104,9 @@ def _images(detector: Detector, targets: dict[Path, Path], unreadable: list[Path
             return None
 
     def draw(found: Detections) -> Detections:
-        assert found.file
-        targets[found.file].parent.mkdir(parents=True, exist_ok=True)
-        found.drawn_on(found.file).save(targets[found.file], quality=90)
+        if found.file and (target := targets[found.file]):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            found.drawn_on(found.file).save(target, quality=90)
         return found
 
     threads = detector.decoding_threads
@@ -97,7 +114,7 @@ def _images(detector: Detector, targets: dict[Path, Path], unreadable: list[Path
     return map_ahead(draw, detector.detect(filter(None, prepared)), threads, ahead=2 * threads)
 
 
-def _video(detector: Detector, source: Path, target: Path, unreadable: list[Path]) -> Iterator[Detections]:
+def _video(detector: Detector, source: Path, target: Path | None, unreadable: list[Path]) -> Iterator[_Result]:
     capture = open_video(source)
     waiting: deque[np.ndarray] = deque()  # frames that the detector has taken and not yet answered
 
@@ -113,10 +130,17 @@ def _video(detector: Detector, source: Path, target: Path, unreadable: list[Path
     results = detector.stream(frames())
     if (first := next(results, None)) is None:
         return
+    rate, length = capture.get(cv2.CAP_PROP_FPS) or 25, int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
+    framed = (
+        _Result(found, waiting.popleft()) for found in with_bar(itertools.chain([first], results), "Frames", length)
+    )
+    if target is None:
+        yield from framed
+        return
     with atomic_write(target) as draft:
-        rate, length = capture.get(cv2.CAP_PROP_FPS) or 25, int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
-        writer = cv2.VideoWriter(str(draft.resolve()), cv2.VideoWriter.fourcc(*"mp4v"), rate, waiting[0].shape[1::-1])
-        for found in with_bar(itertools.chain([first], results), "Frames", length):
-            writer.write(cv2.cvtColor(np.asarray(found.drawn_on(waiting.popleft())), cv2.COLOR_RGB2BGR))
-            yield found
+        writer = cv2.VideoWriter(str(draft.resolve()), cv2.VideoWriter.fourcc(*"mp4v"), rate, first.size)
+        for result in framed:
+            assert result.frame is not None
+            writer.write(cv2.cvtColor(np.asarray(result.found.drawn_on(result.frame)), cv2.COLOR_RGB2BGR))
+            yield result
         writer.release()

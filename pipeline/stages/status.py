@@ -1,66 +1,94 @@
 """`yolov3 status`: runs side by side."""
 
 import logging
+import shutil
+import textwrap
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pipeline.errors import UserError
+from pipeline.filesystem.files import pretty_json
 from pipeline.model.names import describe
-from pipeline.runtime.terminal import table_text
+from pipeline.runtime.terminal import TABLE_WIDTH, table_text
 from pipeline.store.model_card import read_header
 from pipeline.store.provenance import Provenance
-from pipeline.store.results import as_text, best_step, run_results
+from pipeline.store.results import as_text, best_step, interval_text, run_results
 from pipeline.store.run_folder import RunFolder, identity
 from pipeline.tracking.metrics_log import read_rows
 
 logger = logging.getLogger(__name__)
 
+Status = dict[str, Any]
 
-def status(paths: list[Path]) -> int:
+
+def status(paths: list[Path], as_json: bool) -> int:
     """A folder that is not a run is named, the others are still shown, and the exit status is then 1."""
-    rows, experiments = [], []
+    runs = []
     for path in paths:
-        run = RunFolder(path)
         try:
-            config, provenance = run.read_config()
+            runs.append(_status(RunFolder(path)))
         except UserError as error:
             logger.error(error)
-            continue
-        rows.append(
-            [
-                path,
-                run.state(provenance.total_steps),
-                *_progress(run, provenance.total_steps),
-                *_scores(run),
-                _network(run, provenance),
-                config.model.weights or "-",
-            ]
-        )
-        experiments.append(identity(config, provenance.inputs))
-    if rows:
-        differing = [key for key in experiments[0] if any(other[key] != experiments[0][key] for other in experiments)]
-        columns = ["Run", "State", "Step", "Images/s", "Latest AP", "Best AP", "Network", "Parent", *differing]
-        cells = [
-            [*row, *(str(values[key]) for key in differing)] for row, values in zip(rows, experiments, strict=True)
-        ]
-        print(table_text(columns, cells, text_columns=2), end="")
-    return int(len(rows) < len(paths))
+    differing = {key for run in runs for key, value in run["settings"].items() if value != runs[0]["settings"][key]}
+    for run in runs:
+        run["settings"] = {key: value for key, value in run["settings"].items() if key in differing}
+    if as_json or runs:
+        print(pretty_json(runs) if as_json else _as_text(runs, shutil.get_terminal_size((TABLE_WIDTH, 0)).columns))
+    return int(len(runs) < len(paths))
 
 
-def _network(run: RunFolder, provenance: Provenance) -> str:
+def _status(run: RunFolder) -> Status:
+    (config, provenance), results = run.read_config(), run_results(run)
+    last = (read_rows(run.metrics_file) or [{"step": 0}])[-1]
+    scores = {
+        step: {"step": step} | {key: result.get(key) for key in ("AP", "interval", "images")}
+        for step, result in results.items()
+    }
+    return {
+        "run": str(run.path),
+        "state": run.state(provenance.total_steps),
+        "step": last["step"],
+        "total_steps": provenance.total_steps,
+        "images_per_second": last.get("images_per_second"),
+        "latest": scores[max(results)] if results else None,
+        "best": scores[best_step(results)] if results else None,
+        "network": _network(run, provenance),
+        "parent": config.model.weights or None,
+        "settings": identity(config, provenance.inputs),
+    }
+
+
+def _network(run: RunFolder, provenance: Provenance) -> str | None:
     if not provenance.network:  # Version 1 did not record it.
         with suppress(UserError):
             return describe(read_header(run.model_file("last")).card.architecture)
-    return provenance.network or "-"
+    return provenance.network or None
 
 
-def _progress(run: RunFolder, total_steps: int) -> tuple[str, str]:
-    last = (read_rows(run.metrics_file) or [{"step": 0}])[-1]
-    return f"{last['step']:,}/{total_steps:,}", f"{last['images_per_second']:.1f}" if last["step"] else "-"
+def _as_text(runs: list[Status], width: int) -> str:
+    """A table of the figures, and below it what may be long."""
+    rows = [
+        [
+            run["run"],
+            run["state"],
+            f"{run['step']:,}/{run['total_steps']:,}",
+            f"{run['images_per_second']:.1f}" if run["step"] else "-",
+            *(as_text(score["AP"]) if score else "-" for score in (run["latest"], run["best"])),
+        ]
+        for run in runs
+    ]
+    lines = table_text(["Run", "State", "Step", "Images/s", "Latest AP", "Best AP"], rows, 2, width).splitlines()
+    for run in runs:
+        described = {name: run[name] and _score_text(run[name]) for name in ("latest", "best")}
+        described |= {"network": run["network"], "parent": run["parent"]}
+        details = {name: text for name, text in described.items() if text} | run["settings"]
+        lines += ["", *textwrap.wrap(run["run"], width)]
+        for name, value in details.items():
+            lines += textwrap.wrap(f"  {name}: {value}", width, subsequent_indent="    ")
+    return "\n".join(lines)
 
 
-def _scores(run: RunFolder) -> list[str]:
-    results = run_results(run)
-    if not results:
-        return ["-", "-"]
-    return [f"{as_text(results[step]['AP'])} at {step:,}" for step in (max(results), best_step(results))]
+def _score_text(score: Status) -> str:
+    images = f" on {score['images']:,} images" if score["images"] else ""
+    return f"AP {as_text(score['AP'])} at {score['step']:,}{images}{interval_text(score)}"

@@ -12,6 +12,7 @@ from pipeline.errors import UserError
 from pipeline.filesystem.files import require_version
 from pipeline.imaging.images import Resize, Size
 from pipeline.imaging.tiling import Tiling
+from pipeline.imaging.tones import AS_STORED, Tones
 from pipeline.model import specs
 from pipeline.model.darknet.parts import Origins
 from pipeline.model.shapes import check_size
@@ -28,6 +29,7 @@ class ModelCard(msgspec.Struct, frozen=True):
     size: Size
     resize: Resize
     tiling: Tiling | None = None
+    tones: Tones = AS_STORED
 
 
 class Header(msgspec.Struct, frozen=True):

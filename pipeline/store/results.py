@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.schema import AUTO, EvalConfig
+from pipeline.data.classes import describe_classes
 from pipeline.errors import UserError
 from pipeline.filesystem.files import fingerprint, read_json
 from pipeline.store.model_card import read_header
@@ -71,3 +72,14 @@ def figures(result: Result) -> dict[str, float | None]:
 
 def as_text(figure: float | None) -> str:
     return "absent" if figure is None else f"{figure:.4f}"
+
+
+def interval_text(result: Result) -> str:
+    """Results of release 0.1.0 have no interval."""
+    return " (95% interval {:.3f} to {:.3f})".format(*ends) if (ends := result.get("interval")) else ""
+
+
+def unshared_text(result: Result) -> str:
+    sides = {"the model": result.get("only_in_model"), "the data": result.get("only_in_data")}
+    parts = [f"Only {side} has {describe_classes(names)}." for side, names in sides.items() if names]
+    return " ".join(["The figures are over the classes that the model and the data share.", *parts]) if parts else ""

@@ -54,7 +54,7 @@ def record_run(plan: Plan, checkpoint: Checkpoint | None, world: World) -> tuple
         total_steps = plan.dataset.total_steps
         # The plan has refused an unfinished run whose checkpoints are gone.
         done = checkpoint.step if checkpoint else total_steps if plan.run.has_lost_checkpoints() else 0
-        reasons = {key: choice.reason for key, choice in plan.choices.items()}
+        reasons = {key: choice.reason for key, choice in plan.choices.items() if choice.reason}
         network = describe(plan.card.architecture)
         new = new_provenance(plan.config, plan.inputs, total_steps, network, reasons, sweep_trial())
         return plan.run.record(plan.config, new, done), done
@@ -74,7 +74,8 @@ def announce(trainer: Trainer) -> None:
     if not trainer.step:
         logger.info(trainer.weights_origin)
         for key, choice in plan.choices.items():
-            logger.info(f"Chose {key}={choice.value}: {choice.reason}.")
+            if choice.reason:
+                logger.info(f"Chose {key}={choice.value}: {choice.reason}.")
     logger.info(
         f"Run {plan.run.path}: {describe(plan.card.architecture)}, {millions:.1f}M parameters at {width}x{height}, "
         f"{ranks} on {world.device.type} in {dtype_name(trainer.dtype)}"

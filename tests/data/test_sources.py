@@ -15,7 +15,7 @@ from pipeline.data.shard_reader import ShardSet
 from pipeline.data.sources.recognise import read_splits
 from pipeline.data.storage import Folder
 from pipeline.errors import UserError
-from support import micro_settings, real_data
+from support import micro_settings, real_data, sharded_boxes
 
 NAMES = ["007", "no", "red cell"]
 WIDTH, HEIGHT = 200, 120
@@ -166,18 +166,6 @@ def save_oddly(root):
         if path.is_file():
             write(path.with_name(f"._{path.name}"), "\0macOS")
         path.rename(path.with_name(path.name.upper()) if path.is_dir() else path.with_suffix(path.suffix.upper()))
-
-
-def sharded_boxes(folder):
-    shards, found = ShardSet(Folder(folder)), {}
-    for sample in shards:
-        corners, classes = training_boxes(sample.labels, shards.manifest.class_of_category)
-        rows = [
-            (shards.manifest.classes[c], *box[:2], *(box[2:] - box[:2]))
-            for c, box in zip(classes, corners, strict=True)
-        ]
-        found[Path(sample.labels.file_name).name.lower()] = rows
-    return found
 
 
 @pytest.mark.parametrize("odd", [False, True], ids=["clean", "odd"])

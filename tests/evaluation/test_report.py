@@ -31,6 +31,11 @@ def test_the_diagnosis_counts_known_errors(shards, tmp_path, monkeypatch):
     assert [(image.file_name, image.misses, image.false_alarms) for image in diagnosis.worst] == [
         (truth.images[0].file_name, 1, 1)
     ]
+    (worst,) = diagnosis.worst
+    assert [box.is_matched for box in worst.truth] == [False] + [True] * (len(worst.truth) - 1)
+    assert [box.is_matched for box in worst.predicted] == [box.is_matched for box in worst.truth]
+    rates = diagnosis.rates[diagnosis.classes[real - 1]]
+    assert (rates.conf, rates.precision, rates.recall) == (0.8, 1, pytest.approx(1 - 1 / rates.boxes, abs=1e-4))
     area = sum(map(sum, diagnosis.precisions.values())) / (3 * 101)
     assert area == pytest.approx(score_scene(Scene.of(truth, found))["AP50"], abs=1e-4)
 
@@ -58,7 +63,7 @@ def test_the_report_opens_alone_and_names_stay_text(model, dataset, edit_labels,
         page.goto(report.as_uri())
         assert events == [report.as_uri()]
         widths = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
-        assert len(widths) == 7 + 2 * 6 + 1 and all(widths)
+        assert len(widths) == 7 + 6 + 1 and all(widths)
         assert page.locator("script, b, i").count() == 0
         text = page.inner_text("body")
     assert all(name in text for name in [*NAMES, "<i>run", "<b>0000", "unseen\tabsent"])

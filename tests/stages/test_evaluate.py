@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -71,12 +72,6 @@ def test_a_raw_dataset_scores_as_its_shards_do(model, run_dir, scenes, shards, c
     assert not list(tmp_path.glob("shards/*/train"))
     cli("eval", run_dir, "--data", scenes)
     assert result_of(run_dir, 400) == metrics(tmp_path / "split")
-
-
-def test_a_dataset_with_other_classes_is_refused(model, edit_labels, cli, refused, tmp_path):
-    cli("shard", edit_labels(lambda labels: labels["categories"].append({"id": 9, "name": "star"}), "val"), "other")
-    assert "are not the 4 classes" in refused("eval", model, "--data", "other/val", "--out", "out")
-    assert not (tmp_path / "out").exists()
 
 
 def test_mistakes_are_named(model, shards, refused):
@@ -159,15 +154,20 @@ def test_no_detections_give_ap_0_and_a_report(run_dir, cli):
     assert result_of(run_dir, 400)["AP"] == 0 and "missed" in (run_dir / "report.html").read_text()
 
 
-def test_status_shows_runs_and_only_the_settings_that_differ(run_dir, shards, cli, tmp_path):
+def test_status_shows_runs_and_only_the_settings_that_differ(run_dir, shards, cli, monkeypatch):
     cli("eval", run_dir)
     cli("train", "quick", *micro_settings(shards, "[bold]other"))
     with (run_dir / "metrics.jsonl").open("a") as rows:
         rows.write('{"step": 41')
-    header, _, first, second, error = cli("status", run_dir, "[bold]other", "nowhere", status=1).splitlines()
-    assert header.split()[-2:] == ["optimizer.lr", "train.steps"] and header.count(".") == 2
-    assert all(part in first for part in ("finished", "400/400", f"{result_of(run_dir, 400)['AP']:.4f} at 400", "0.01"))
-    assert second.startswith("[bold]other") and "12/12" in second and "nowhere" in error
+    monkeypatch.setenv("COLUMNS", "80")
+    printed, ap = cli("status", run_dir, "[bold]other", "nowhere", status=1), result_of(run_dir, 400)["AP"]
+    assert max(map(len, printed.splitlines()[:-1])) <= 80 and "nowhere" in printed.splitlines()[-1]
+    for part in ("finished", "400/400", f"AP {ap:.4f} at 400 on 21 images (95% interval", "[bold]other", "12/12"):
+        assert part in printed
+    assert re.findall(r"(?m)^  (\w+\.\w+: .*)", printed)[:2] == ["optimizer.lr: 0.01", "train.steps: 400"]
+    first, second = json.loads(cli("status", "--json", run_dir, "[bold]other"))
+    assert first["best"]["AP"] == ap and second["best"] is None and second["step"] == 12
+    assert second["settings"] == {"optimizer.lr": 0.006, "train.steps": 12}
 
 
 def test_the_cron_line_scores_every_run(run_dir, tmp_path):

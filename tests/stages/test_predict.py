@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from PIL import Image
 
 from pipeline import Detector, UserError
+from support import sharded_boxes
 
 
 def rows(folder):
@@ -44,7 +46,8 @@ def test_a_video_gives_a_video_and_numbered_frames(model, scenes, cli, tmp_path)
     for path in sorted((scenes / "val").iterdir()):
         writer.write(cv2.imread(str(path)))
     writer.release()
-    cli("predict", model, "clip.avi", "--out", "out", "--conf", "0.05")
+    cli("predict", model, "clip.avi", "--out", "out", "--conf", "0.05", "--format", "yolo")
+    assert len(list((tmp_path / "out/dataset").glob("*/clip-0000*"))) == 2 * 21
     drawn = cv2.VideoCapture("out/clip.mp4")
     assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (21, 12)
     assert {row["frame"] for row in rows(tmp_path / "out")} == set(range(21))
@@ -65,3 +68,19 @@ def test_a_detector_streams_a_folder_as_the_command_does(model, scenes, cli, tmp
     ):
         with pytest.raises(UserError, match=message):
             next(detector.stream(source))
+
+
+@pytest.mark.parametrize("form", ["coco", "yolo", "voc"])
+def test_predictions_as_a_dataset_shard_to_the_same_boxes(form, model, scenes, cli, refused, tmp_path):
+    shutil.copytree(scenes / "val", "in")
+    Image.new("RGB", (90, 70)).save("in/empty & bare.png")
+    Image.open("in/000002.jpg").save("in/000001.png")  # Its label file must not be that of 000001.jpg.
+    cli("predict", model, "in", "--out", "out", "--format", form)
+    assert "Left out of" not in cli("shard", "out", "shards")
+    expected = {str(path): [] for path in sorted(Path("in").iterdir())}
+    for row in rows(tmp_path / "out"):
+        expected[row["file"]].append(pytest.approx((row["name"], *row["bbox"]), abs=0.01))
+    found = sharded_boxes("shards/train")
+    found["000001.png"] = found.pop("000001-2.png")
+    assert {f"in/{name}": boxes for name, boxes in found.items()} == expected and not found["empty & bare.png"]
+    assert "may hold labels that were corrected" in refused("predict", model, "in", "--out", "out", "--format", form)

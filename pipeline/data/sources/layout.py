@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pipeline.data.records import ImageId
@@ -11,6 +11,7 @@ from pipeline.errors import UserError
 
 MAX_LABEL_BYTES = 16 * 2**20  # for the labels of one image
 MAX_LIST_BYTES = 2**30
+SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {
     "train": "train",
     "training": "train",
@@ -41,6 +42,21 @@ def files_under(folder: Path, suffixes: Sequence[str], depth: int = 16) -> Itera
             yield path
         elif depth and path.is_dir():
             yield from files_under(path, suffixes, depth - 1)
+
+
+def split_lists(folder: Path) -> dict[str, Path]:
+    """Lists of images, such as train.txt and valid.txt, by their splits."""
+    lists = files_under(folder, [".txt"], depth=0)
+    return {SPLIT_WORDS[path.stem.lower()]: path for path in lists if path.stem.lower() in SPLIT_WORDS}
+
+
+def by_unique_key(paths: Iterable[Path], key: Callable[[Path], str]) -> dict[str, Path]:
+    """A key that several paths share names none of them."""
+    found: dict[str, Path | None] = {}
+    for path in paths:
+        name = folded(key(path))
+        found[name] = None if name in found else path
+    return {name: path for name, path in found.items() if path}
 
 
 def image_ids(names: Sequence[str]) -> list[ImageId]:

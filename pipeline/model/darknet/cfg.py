@@ -101,8 +101,8 @@ class _Section:
         for key, (value, _) in self.entries.items():
             if key not in passed_over and value not in _NEUTRAL_VALUES.get(key, ()):
                 raise UserError(
-                    f"{self.where(key)}: {key}={value} in [{self.name}] is not supported, and passing over it could "
-                    "change the result. Remove it, or use Darknet for this model."
+                    f"{self.where(key)}: {key}={value} in [{self.name}] is not supported. Weights trained with "
+                    "it would give wrong boxes without it, so run those in Darknet. For a new network, leave it out."
                 )
 
 
