@@ -140,7 +140,8 @@ class ShardSet:
         shards = np.searchsorted(self._shard_starts, positions, side="right") - 1
         breaks = np.flatnonzero((np.diff(positions) != 1) | (np.diff(shards) != 0)) + 1
         runs = zip(np.split(positions, breaks), np.split(shards, breaks), strict=True)
-        samples = [sample for run, shard in runs for sample in self._read_in_shard(shard[0], run[0], run[-1] + 1)]
+        spans = ((int(shard[0]), int(run[0]), int(run[-1]) + 1) for run, shard in runs)
+        samples = [sample for span in spans for sample in self._read_in_shard(*span)]
         if self._new_ids is not None:
             for sample in samples:
                 sample.labels.renumber(self._new_ids)

@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from urllib.parse import quote, urlsplit, urlunsplit
 
 from pipeline.config.schema import DataConfig
@@ -14,8 +14,6 @@ from pipeline.errors import UserError, missing_extra
 from pipeline.filesystem.outages import riding_out
 from pipeline.filesystem.urls import HIDDEN, is_url, without_secrets
 from pipeline.runtime.contract import RankSettings
-
-Result = TypeVar("Result")
 
 _PACKAGES = {"http": None, "https": None, "s3": "s3", "gs": "gcs"}  # the extra that each scheme needs
 _PAST_THE_END, _WORTH_ANOTHER_TRY = 416, (408, 429)  # HTTP statuses
@@ -85,7 +83,7 @@ class Folder:
     def remove(self, name: str) -> None:
         (self / name)._call(lambda system, url: system.rm_file(url, timeout=self.access.timeout_seconds))
 
-    def _call(self, request: Callable[[Any, str], Result]) -> Result:
+    def _call[Result](self, request: Callable[[Any, str], Result]) -> Result:
         """Make a request, and make it again after a cut, a stall or a server's error."""
         system, server = _file_system(self.scheme, os.getpid()), urlsplit(self.location).netloc
         # Only what cannot stand in a URL is escaped: escaping a signature anew would void it.

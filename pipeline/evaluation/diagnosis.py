@@ -77,7 +77,7 @@ def write_diagnosis(scene: Scene, shards: ShardSet, limit: int, folder: Path, to
     precisions, rates, f1_by_class = {}, {}, []
     for number, count in zip(*np.unique(label_classes, return_counts=True), strict=True):
         of_class = best_first[found_classes == number]
-        precision, f1 = _class_curves(rows[of_class, 5], correct[of_class], count)
+        precision, f1 = _class_curves(rows[of_class, 5], correct[of_class], int(count))
         precisions[names[number - 1]] = precision.round(4).tolist()
         f1_by_class.append(f1)
         kept = correct[of_class[rows[of_class, 5] >= (conf := _best_conf(f1))]]

@@ -32,7 +32,7 @@ _STYLE = {
 }
 
 
-def _chart(draw: Callable[Concatenate[Axes, Inputs], None]) -> Callable[Inputs, bytes]:
+def _chart[**Inputs](draw: Callable[Concatenate[Axes, Inputs], None]) -> Callable[Inputs, bytes]:
     @wraps(draw)
     def as_svg(*inputs: Inputs.args, **named: Inputs.kwargs) -> bytes:
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]

@@ -7,13 +7,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from pipeline.errors import UserError
-
-Shape = TypeVar("Shape")
 
 MAX_JSON_BYTES = 4 * 2**30
 MAX_SETTINGS_BYTES = 2**20
@@ -41,11 +38,11 @@ def read_lines(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> list[tuple[in
     return [(number, line) for number, line in lines if line]
 
 
-def read_json(path: Path, shape: type[Shape], kind: str) -> Shape:
+def read_json[Shape](path: Path, shape: type[Shape], kind: str) -> Shape:
     return parse_json(read_text(path, MAX_JSON_BYTES), shape, path, kind)
 
 
-def parse_json(content: str | bytes, shape: type[Shape], origin: object, kind: str) -> Shape:
+def parse_json[Shape](content: str | bytes, shape: type[Shape], origin: object, kind: str) -> Shape:
     """Parse straight into `shape`. Fields that `shape` lacks, such as polygons, take no memory."""
     try:
         return msgspec.json.decode(content, type=shape, strict=False)

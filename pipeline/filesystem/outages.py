@@ -6,13 +6,11 @@ import logging
 import mmap
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from pipeline.errors import Outage
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 OUTAGE_MINUTES = 30.0
 _PASSING = {
@@ -38,7 +36,9 @@ def is_riding_out() -> bool:
     return time.monotonic() < _times[_RIDING_OUT_UNTIL]
 
 
-def riding_out(work: Callable[[], Result], place: object, minutes: float = OUTAGE_MINUTES, retries: int = 0) -> Result:
+def riding_out[Result](
+    work: Callable[[], Result], place: object, minutes: float = OUTAGE_MINUTES, retries: int = 0
+) -> Result:
     """Try `work` again after a passing fault: at least `retries` times, and for at least `minutes`."""
     start = time.monotonic()
     for attempt in itertools.count():

@@ -6,7 +6,7 @@ gradient does not depend on how the batch was split.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -15,7 +15,6 @@ from pipeline.data.batch import Targets
 from pipeline.loss.assign import Assignment
 from pipeline.model.heads.base import Decoder
 
-HeadDecoder = TypeVar("HeadDecoder", bound=Decoder)
 Terms = dict[str, Tensor]
 
 
@@ -25,7 +24,7 @@ class GlobalCounts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loss(ABC, Generic[HeadDecoder]):
+class Loss[HeadDecoder: Decoder](ABC):
     config: LossConfig
     needs_anchors: ClassVar[bool]  # which of the two heads it trains
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,6 @@ from pipeline.runtime.hardware import choose_device, require_working_driver
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 _LEAST_TIMEOUT = timedelta(minutes=30)  # Rank 0 may be sharding. The watchdog is what times the steps.
 _PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited", re.IGNORECASE)
@@ -56,14 +55,14 @@ class World:
             dist.all_reduce(votes, group=self.control)
         return votes.bool().tolist()
 
-    def on_main(self, work: Callable[[], Result]) -> Result:
+    def on_main[Result](self, work: Callable[[], Result]) -> Result:
         """Do something once, on rank 0. Every rank gets its result, or its refusal."""
         outcome = [_outcome(work) if self.is_main else None]
         if self.size > 1:
             dist.broadcast_object_list(outcome, group=self.control)
         return _results(outcome)[0]
 
-    def on_each(self, work: Callable[[], Result]) -> list[Result]:
+    def on_each[Result](self, work: Callable[[], Result]) -> list[Result]:
         """Do something on every rank. Every rank gets all the results, or the first refusal."""
         outcomes = [_outcome(work)] * self.size
         if self.size > 1:

@@ -3,7 +3,6 @@
 import io
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
 
 from rich import box
 from rich.console import Console, JustifyMethod
@@ -12,7 +11,6 @@ from rich.table import Table
 
 from pipeline.runtime.contract import own_rank
 
-Item = TypeVar("Item")
 TABLE_WIDTH = 2000  # Cells stay whole, so that a name can be searched for and copied.
 
 
@@ -27,7 +25,7 @@ def shows_bars() -> bool:
     return (sys.stdout.isatty() or Console().is_jupyter) and own_rank() == 0
 
 
-def with_bar(items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
+def with_bar[Item](items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
     """The same items, with a progress bar when there is a terminal or a notebook to show it."""
     yield from track(items, description, total, console=console(), transient=True, disable=not shows_bars())
 

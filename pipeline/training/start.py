@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
 
 from pipeline.config.schema import Config
 from pipeline.filesystem.outages import riding_out
@@ -23,8 +22,6 @@ from pipeline.training import consistency
 from pipeline.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 
 @contextmanager
@@ -62,7 +59,7 @@ def record_run(plan: Plan, checkpoint: Checkpoint | None, world: World) -> tuple
     return _on_main(record, plan.config, world)
 
 
-def _on_main(work: Callable[[], Result], config: Config, world: World) -> Result:
+def _on_main[Result](work: Callable[[], Result], config: Config, world: World) -> Result:
     return world.on_main(lambda: riding_out(work, config.run.dir or "The run folder", config.data.outage_minutes))
 
 

@@ -2,13 +2,11 @@
 
 import itertools
 import re
-from typing import TypeVar
 
 from pipeline.errors import UserError
 from pipeline.model import specs
 from pipeline.model.specs import AnchorHead, Architecture, Conv, Graph, Layer, Layers, MaxPool, Route, Shortcut, Yolo
 
-Value = TypeVar("Value")
 Origins = dict[str, int]  # for each module of a `Network`, the index of its layer in the list
 
 
@@ -96,7 +94,7 @@ def join_with_origins(architecture: Architecture) -> tuple[Layers, Origins]:
     return tuple(layers), origins
 
 
-def by_part(tensors: dict[str, Value], origins: Origins) -> dict[str, Value]:
+def by_part[Value](tensors: dict[str, Value], origins: Origins) -> dict[str, Value]:
     """Rename what is named by its place in the list, as `blocks.15.conv.bias`. Any prefix stays."""
     modules: dict[int, list[str]] = {}
     for module, index in origins.items():
