@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 TORCH_INDEX :=
 VENV := .venv
 BIN := $(VENV)/bin
@@ -54,8 +54,8 @@ lint: $(INSTALLED) ## check style, types and the layering of imports
 bench: $(INSTALLED) ## run the benchmarks, beside ultralytics: [DATA=dir] [ARGS="--short names"]
 	$(BIN)/python benchmarks/run.py --data=$(call word_of,DATA) $(value ARGS)
 
-gpu-check: ## run the CUDA tests and timings, with no network, in .venv or else in PYTHON's own environment: [ARGS="--out file"]
-	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(value ARGS)
+gpu-check: ## run the CUDA tests and timings, with no network, in .venv or else in python3's own environment: [ARGS="--out file"]
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(wildcard $(INSTALLED)),$(BIN)/python,python3) benchmarks/gpu_check.py $(value ARGS)
 
 drill: $(INSTALLED) ## kill training and cut its storage at random moments, and check that it ends as if unbroken: [ARGS="--kills 26 --seed 0"]
 	$(BIN)/python benchmarks/fault_drill.py $(value ARGS)
