@@ -1,4 +1,4 @@
-# A first run on generated scenes: about a minute on two cores, with no download.
+# A first run on generated scenes: one to three minutes on two cores, with no download.
 data:
   source: scenes
 model:

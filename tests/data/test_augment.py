@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pipeline.config.schema import AugmentConfig
 from pipeline.data.anchors import fit_anchors, sizes_in_input
 from pipeline.data.augment import Augmenter, LabelledPicture
-from pipeline.data.classes import match_classes
+from pipeline.data.classes import paired_classes
 from pipeline.imaging.images import fit, load_picture
 
 NO_COLOUR = {"hue": 0, "saturation": 1, "brightness": 1}
@@ -79,13 +79,13 @@ def test_anchors_find_the_clusters_in_input_pixels():
 @pytest.mark.parametrize(
     ("dataset", "expected"),
     [
-        ("cat,sofa,potted plant", [0, 1, 2]),
-        ("pottedplant,Cat,couch", [1, 2, 0]),
-        ("0,1,2", [0, 1, 2]),
-        ("cat,sofa,car", None),
-        ("x,y,z", None),
-        ("cat,sofa", None),
+        ("cat,sofa,potted plant", {0: 0, 1: 1, 2: 2}),
+        ("pottedplant,Cat,couch", {0: 2, 1: 0, 2: 1}),
+        ("0,1,2", {0: 0, 1: 1, 2: 2}),
+        ("cat,sofa,car", {0: 0, 1: 1}),
+        ("x,y,z", {}),
+        ("cat,sofa", {0: 0, 1: 1}),
     ],
 )
 def test_classes_match_by_name_or_by_order_if_they_have_none(dataset, expected):
-    assert match_classes(["cat", "sofa", "potted plant"], dataset.split(",")) == expected
+    assert paired_classes(["cat", "sofa", "potted plant"], dataset.split(",")) == expected

@@ -113,7 +113,8 @@ def test_the_demo_learns_on_two_nodes(tmp_path):
 
 
 def test_recipe_coco_takes_steps_on_two_nodes_and_is_evaluated(tmp_path):
-    settings = shlex.join(["train.steps=2", "train.batch_size=4", "model.size=96", f"data.shards_dir={tmp_path}"])
+    sizes = ["model.size=96", "augment.multi_scale=[64,128]"]
+    settings = shlex.join(["train.steps=2", "train.batch_size=4", *sizes, f"data.shards_dir={tmp_path}"])
     make_train(
         "NODES=2",
         "GPUS=0",

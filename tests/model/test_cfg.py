@@ -65,7 +65,8 @@ def test_any_value_gives_a_network_or_a_message(line, value):
     except UserError as error:
         assert str(error).startswith("my.cfg")
     else:
-        assert len(Network(split_layers(cfg.layers)[0], cfg.size).eval()(torch.zeros(1, 3, 64, 64))) == 2
+        network = Network(split_layers(cfg.layers)[0], cfg.size).eval()
+        assert network(torch.zeros(1, 3, 64, 64)).shape[:2] == (1, 2 * 4 * 4 + 2 * 8 * 8)
 
 
 def test_defaults_are_darknets():

@@ -43,6 +43,9 @@ class Boxes:
     def box_sizes(self):
         return self.rows
 
+    def part(self, _which):
+        return []
+
 
 def chosen(data, *settings, machine=None):
     config = load_config("finetune", settings)
@@ -83,6 +86,7 @@ def test_a_gpu_gets_more_of_everything_and_the_users_values_win():
     assert chosen(data, "model.pretrained=false").train.freeze_until == 0
     given = ["model.name=yolov3", "model.size=96", "model.tile_scale=0", "train.batch_size=5", "train.epochs=2"]
     given += ["train.freeze_until=0.3"]
+    given += ["model.pixel_range=[0,4095]", "model.background=0"]
     assert chosen(Boxes((4000, 3000), 12), *given, machine=GPUS) == load_config("finetune", given)
 
 
