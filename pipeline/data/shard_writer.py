@@ -9,7 +9,6 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import safetensors.numpy
-from webdataset import TarWriter
 
 from pipeline.data.findings import Findings
 from pipeline.data.manifest import FINDINGS, INDEX, MANIFEST, VERSION, Manifest, Shard
@@ -103,14 +102,13 @@ class _IndexBuilder:
 
     def add(self, image: ValidImage, encoded_labels: bytes, end: int) -> None:
         corners, classes = training_boxes(image.labels, self._class_of_category)
-        sizes = boxes.sizes(corners[classes != CROWD])
+        is_object = classes != CROWD
+        sizes = boxes.sizes(corners[is_object]).tolist()
         if len(self._box_sizes) < _BOXES_FOR_ANCHORS:
             self._box_sizes += [(len(self.ends), image.labels.width, image.labels.height, *size) for size in sizes]
-        for index, size in zip(classes[classes != CROWD].tolist(), sizes, strict=True):
+        for index, size in zip(classes[is_object].tolist(), sizes, strict=True):
             if self.findings.class_boxes[index] < self._each_class:
-                self._class_sizes.append(
-                    (len(self.ends), image.labels.width, image.labels.height, *size.tolist(), index)
-                )
+                self._class_sizes.append((len(self.ends), image.labels.width, image.labels.height, *size, index))
         self._box_counts.append(len(sizes))
         self.findings.add(image, classes)
         self._checksums.append(zlib.crc32(encoded_labels, zlib.crc32(image.content)))
@@ -130,6 +128,8 @@ class _IndexBuilder:
 
 def _write_tar(path: Path, images: Iterator[ValidImage], index: _IndexBuilder, shard_bytes: int) -> int:
     """Take images until the tar is full, and return how many."""
+    from webdataset import TarWriter  # It imports torch, whose memory should not add to that of parsing the labels.
+
     first = len(index.ends)
     with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
         for image in images:

@@ -10,7 +10,7 @@ from pipeline.data.records import Annotation, ImageLabels, LabelSet
 from pipeline.data.sources.layout import printable
 from pipeline.errors import UserError
 from pipeline.imaging import boxes
-from pipeline.imaging.images import BadImage, load_picture
+from pipeline.imaging.images import BadImage, load_channels
 
 MAX_BOXES_PER_IMAGE = 10_000
 MAX_IMAGE_BYTES = 512 * 2**20
@@ -36,7 +36,7 @@ def validate_image(labels: ImageLabels, path: Path, sizes: str) -> ValidImage | 
         return f"{path}: is over the limit of {MAX_IMAGE_BYTES:,} bytes"
     content = path.read_bytes()
     try:
-        picture = load_picture(content, (32, 32))  # Small is quick, and still reads every byte.
+        picture = load_channels(content, lambda _size: (1, 1))  # Small is quick, and still reads every byte.
     except BadImage as error:
         return f"{path}: {error}"
     stated, annotations, note = (labels.width, labels.height), labels.annotations, ""
