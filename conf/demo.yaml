@@ -1,11 +1,11 @@
-# A first run on generated scenes: one to three minutes on two cores, with no download.
+# A first run on generated scenes: a minute or two on two cores, with no download.
 data:
   source: scenes
 model:
   name: yolov3-tiny
   size: 128
 train:
-  epochs: 8
+  epochs: 4
   batch_size: 16
 checkpoint:
   every_steps: 100

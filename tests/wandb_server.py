@@ -74,7 +74,7 @@ class WandbServer(http.server.ThreadingHTTPServer):
         """That of a user who is logged in here, and nowhere else."""
         own = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB", "NETRC"))}
         login = {"HOME": str(home), "WANDB_BASE_URL": self.url, "WANDB_API_KEY": "a" * 40}
-        return own | login | {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.2", "WANDB_ERROR_REPORTING": "false"}
+        return own | login | {"WANDB_ERROR_REPORTING": "false"}
 
     def handle_error(self, *_):
         pass  # Clients are killed on purpose.

@@ -1,6 +1,7 @@
 """`yolov3 train`: one rank of a job, with the signals, the watchdog and the exit status that a process needs."""
 
 import logging
+import multiprocessing
 from contextlib import ExitStack, closing
 from datetime import timedelta
 
@@ -26,6 +27,8 @@ logger = logging.getLogger(__name__)
 def train(config: Config, recipe: str) -> int:
     exit_with_parents()
     keep_freed_memory()
+    # Under Python 3.14's default, a thread pool starts a process that warns of leaks whenever a rank is killed.
+    multiprocessing.set_start_method("fork", force=True)
     timeout = config.run.timeout_seconds
     longest_wait = timedelta(seconds=2 * timeout, minutes=config.data.outage_minutes)
     with join_world(config.train.device, longest_wait) as world, ExitStack() as resources:

@@ -124,7 +124,7 @@ def test_a_non_finite_step_still_saves_what_is_due(shards, tmp_path):
 
 def test_with_a_stuck_rank_the_nodes_wait_past_the_grace_and_a_second_ctrl_c_does_not(launch, tmp_path):
     launcher = launch("run.timeout_seconds=20")
-    _node, agent, worker, *_ = family = launcher.children(recursive=True)
+    _node, agent, worker = family = launcher.children(recursive=True)
     assert int(re.search(r"join_timeout=(\d+)", " ".join(agent.cmdline()))[1]) > 20 + 120
     worker.suspend()
     launcher.send_signal(signal.SIGINT)

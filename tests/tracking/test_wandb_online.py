@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -34,6 +35,13 @@ def steps(found, key="loss"):
     return [row["step"] for row in found.history if key in row] if found else []
 
 
+def hold_up(trainer):
+    """The client sends its rows every 15 s, and training at full speed could end sooner."""
+    trainer.send_signal(signal.SIGSTOP)
+    time.sleep(0.5)
+    trainer.send_signal(signal.SIGCONT)
+
+
 def test_a_killed_resumed_and_partly_offline_run_is_whole_after_a_sync(server, online, shards, tmp_path):
     def train(mode):
         settings = ["train.steps=1200", "train.batch_size=2", "checkpoint.every_steps=100", f"tracking.mode={mode}"]
@@ -41,11 +49,12 @@ def test_a_killed_resumed_and_partly_offline_run_is_whole_after_a_sync(server, o
         return [*YOLOV3, "train", "quick", *micro_settings(shards, "run", *settings)]
 
     with subprocess.Popen(train("auto"), env=online) as trainer:
-        wait_for(lambda: len(steps(job(server, "train"))) > 12)
+        wait_for(lambda: len(logged_steps(tmp_path / "run")) > 12)
+        wait_for(lambda: hold_up(trainer) or steps(job(server, "train")))
         trainer.kill()
     reached = max(len(logged_steps(tmp_path / "run")), 31)
     with subprocess.Popen(train("auto"), env=online) as trainer:
-        wait_for(lambda: len(steps(job(server, "train"))) > reached + 1)
+        wait_for(lambda: len(logged_steps(tmp_path / "run")) > reached + 1)
         trainer.terminate()
     assert job(server, "train").state == "preempted"
     run([*YOLOV3, "eval", "run"], env=online)
