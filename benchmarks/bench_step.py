@@ -26,6 +26,7 @@ def step_function(side: str, shards: Path) -> Callable[[], torch.Tensor]:
     overrides = [
         f"data.train={shards / 'train'}",
         "model.size=416",
+        "augment.multi_scale=[]",
         "model.head=anchors",
         "train.steps=100000",
         *["train.compile=false"] * (side == "plain"),
