@@ -27,14 +27,8 @@ logger = logging.getLogger(__name__)
 _EVALUATED_SPLITS = ("val", "test", "train")
 _NAMED_SOURCES = 3
 _SCENE_COUNTS = {"train": 512, "val": 128}
-_GENERAL_NAMES = (
-    "train",
-    "data",
-    "obj",
-    "annotations",
-    "labels",
-    "classes",
-)  # These say less than the folder above them.
+# These say less than the folder above them.
+_GENERAL_NAMES = ("train", "data", "obj", "annotations", "labels", "classes")
 
 
 def dataset_name(data: DataConfig) -> str:
@@ -112,23 +106,21 @@ def reopen_validation(data: DataConfig, moved_to: str) -> ShardSet:
 
 
 def _sharded(data: DataConfig) -> Folder:
-    if not data.sources:
+    if not (sources := data.sources):
         raise UserError("There is no data to train on. Set data.source to a dataset, or data.train to its shards.")
-    shards = [source for source in data.sources if is_url(source) or Path(source, "train", MANIFEST).is_file()]
-    if shards and len(data.sources) > 1:
+    shards = [source for source in sources if is_url(source) or Path(source, "train", MANIFEST).is_file()]
+    if shards and len(sources) > 1:
         raise UserError(
             f"data.source: {shards[0]} holds shards, which cannot be joined. Name the dataset that they came from."
         )
     if shards:
         return Folder(shards[0], data)
     datasets: dict[str, list[Split]] = {}
-    for number, source in enumerate(data.sources, 1):
-        if any(Path(source).resolve() == Path(earlier).resolve() for earlier in data.sources[: number - 1]):
+    for number, source in enumerate(sources, 1):
+        if any(Path(source).resolve() == Path(earlier).resolve() for earlier in sources[: number - 1]):
             raise UserError(f"data.source names {source} twice. Leave one out.")
         name = _name_of(source)
-        datasets[f"{name}.{number}" if name in datasets else name] = _training_splits(
-            source, data, len(data.sources) > 1
-        )
+        datasets[f"{name}.{number}" if name in datasets else name] = _training_splits(source, data, len(sources) > 1)
     splits = join(datasets) if len(datasets) > 1 else next(iter(datasets.values()))
     if len(splits) == 1:
         splits[0].name = "train"

@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Concatenate, ParamSpec
+from typing import Concatenate
 
 import matplotlib
 import numpy as np
@@ -14,8 +14,6 @@ from matplotlib.figure import Figure
 from pipeline.evaluation.diagnosis import LEVELS, Diagnosis
 from pipeline.store.results import Result
 from pipeline.tracking.metrics_log import Row
-
-Inputs = ParamSpec("Inputs")
 
 _MOST_POINTS, _MOST_CURVES, _MOST_CONFUSED, _LONGEST_NAME = 400, 7, 12, 18
 _STYLE = {

@@ -15,6 +15,7 @@ from lxml.etree import tostring
 from PIL import Image
 
 from pipeline.data.sources.layout import folded, printable
+from pipeline.data.sources.yolo_folders import NAME_LISTS
 from pipeline.errors import UserError
 from pipeline.filesystem.files import atomic_write
 from pipeline.imaging.images import SUFFIXES
@@ -23,7 +24,6 @@ from pipeline.inference.results import coco_columns
 from pipeline.store.model_card import ModelCard
 
 Format = Literal["coco", "yolo", "voc"]
-_RESERVED_STEMS = {"classes", "predefined_classes", "labels", "names"}  # A tool would take NAME.txt for the classes.
 
 
 class DatasetWriter:
@@ -34,7 +34,7 @@ class DatasetWriter:
         self._labels = folder / {"coco": "annotations", "yolo": "labels", "voc": "Annotations"}[form]
         self._images.mkdir(parents=True)
         self._labels.mkdir()
-        self._stems = set(_RESERVED_STEMS)
+        self._stems = set(NAME_LISTS)  # A tool would take a label file of such a name for the classes.
         self._coco_images: list[dict[str, object]] = []
         self._coco_boxes, self._box_count = spool, 0
 
@@ -69,7 +69,7 @@ class DatasetWriter:
     def _own_stem(self, wanted: str) -> str:
         """The folders are flat, and a label file has no more than its image's stem."""
         wanted = "".join(filter(str.isprintable, printable(wanted))).replace("\\", "_").lstrip(".") or "_"
-        stem, number = wanted, len(self._stems) - len(_RESERVED_STEMS)
+        stem, number = wanted, len(self._stems) - len(NAME_LISTS)
         while folded(stem) in self._stems:
             stem, number = f"{wanted}-{number + 1}", number + 1
         self._stems.add(folded(stem))

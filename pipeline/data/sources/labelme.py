@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 
 from pipeline.data.records import LabelSet, Split
-from pipeline.data.sources.named_boxes import NamedBox, Size, note_other_shape, read_pairs
+from pipeline.data.sources.named_boxes import NamedBox, note_other_shape, read_pairs
 from pipeline.data.sources.pairing import paired_splits, usual_files
 from pipeline.filesystem.files import parse_json, read_text
-from pipeline.imaging.images import SUFFIXES
+from pipeline.imaging.images import SUFFIXES, Size
 
 _MAX_BYTES = 2**30  # It may hold the image too.
 _OPEN_SHAPES = ("point", "points", "line", "linestrip")

@@ -44,12 +44,6 @@ def files_under(folder: Path, suffixes: Sequence[str], depth: int = 16) -> Itera
             yield from files_under(path, suffixes, depth - 1)
 
 
-def split_lists(folder: Path) -> dict[str, Path]:
-    """Lists of images, such as train.txt and valid.txt, by their splits."""
-    lists = files_under(folder, [".txt"], depth=0)
-    return {SPLIT_WORDS[path.stem.lower()]: path for path in lists if path.stem.lower() in SPLIT_WORDS}
-
-
 def by_unique_key(paths: Iterable[Path], key: Callable[[Path], str]) -> dict[str, Path]:
     """A key that several paths share names none of them."""
     found: dict[str, Path | None] = {}

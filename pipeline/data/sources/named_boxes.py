@@ -10,13 +10,15 @@ from typing import NamedTuple
 from pipeline.data.classes import clean_name
 from pipeline.data.records import Annotation, ImageLabels, LabelSet, Split
 from pipeline.data.sources import layout
+from pipeline.data.sources.conventions import Bbox
 from pipeline.data.sources.pairing import Pair
 from pipeline.errors import UserError
+from pipeline.imaging.images import Size
 
 
 class NamedBox(NamedTuple):
     name: str
-    bbox: tuple[float, float, float, float]  # as COCO's
+    bbox: Bbox  # as COCO's
     is_ignored: bool = False
 
     @classmethod
@@ -25,7 +27,6 @@ class NamedBox(NamedTuple):
         return cls(name, (min(across), min(down), max(across) - min(across), max(down) - min(down)))
 
 
-Size = tuple[int, int]
 Reader = Callable[[Path, LabelSet], tuple[Size, list[NamedBox]]]  # It adds its faults to the label set.
 Labelled = list[tuple[ImageLabels, list[NamedBox]]]
 

@@ -7,9 +7,10 @@ from pipeline.data.records import LabelSet, Split
 from pipeline.data.sources import layout
 from pipeline.data.sources.conventions import turned
 from pipeline.data.sources.layout import MAX_LABEL_BYTES
-from pipeline.data.sources.named_boxes import NamedBox, Size, read_pairs
+from pipeline.data.sources.named_boxes import NamedBox, read_pairs
 from pipeline.data.sources.pairing import paired_splits, usual_files
 from pipeline.data.sources.xml_files import Element, read_xml, root_tag
+from pipeline.imaging.images import Size
 
 
 def label_files(root: Path) -> Iterator[Path]:

@@ -11,16 +11,16 @@ from pipeline.errors import UserError
 from pipeline.filesystem.files import read_lines
 
 NAME_SUFFIXES = (".txt", ".names", ".labels")
-_NAME_LISTS = ("classes", "predefined_classes", "labels", "names")
+NAME_LISTS = ("classes", "predefined_classes", "labels", "names")
 
 
 def is_name_list(path: Path) -> bool:
-    return path.suffix.lower() in NAME_SUFFIXES[1:] or path.stem.lower() in _NAME_LISTS
+    return path.suffix.lower() in NAME_SUFFIXES[1:] or path.stem.lower() in NAME_LISTS
 
 
 def is_label_file(path: Path) -> bool:
     stem = path.stem.lower()
-    return not (stem in (*_NAME_LISTS, *SPLIT_WORDS, "trainval") or stem.startswith(("readme", "license")))
+    return not (stem in (*NAME_LISTS, *SPLIT_WORDS, "trainval") or stem.startswith(("readme", "license")))
 
 
 def name_lists(root: Path) -> list[Path]:
