@@ -7,11 +7,14 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from pipeline import __version__
 from pipeline.config.schema import DETECTOR_OPTIONS, Precision, Scorer, as_size
 from pipeline.filesystem.urls import with_secrets, without_secrets
+
+if TYPE_CHECKING:
+    from pipeline.launch.job import Request
 
 Arguments = argparse.Namespace
 
@@ -49,13 +52,16 @@ def _parser() -> argparse.ArgumentParser:
         purpose = "allow a model file to import this module, which has its custom backbone"
         option("--plugin", action="append", default=[], dest="plugins", metavar="MODULE", help=purpose)
 
-    def recipe_options(option: Callable[..., object]) -> None:
-        option("recipe", metavar="RECIPE", help="finetune, quick, demo, coco, paper, classic or a YAML file")
+    def recipe_options(option: Callable[..., object], default_recipe: str | None = None) -> None:
+        optional = {"nargs": "?", "default": default_recipe} if default_recipe else {}
+        option(
+            "recipe", metavar="RECIPE", help="finetune, quick, demo, coco, paper, classic or a YAML file", **optional
+        )
         option("overrides", nargs="*", default=[], metavar="key=value", help="settings, as train --dry-run lists them")
         plugin_option(option)
 
-    def job_options(option: Callable[..., object]) -> None:
-        recipe_options(option)
+    def job_options(option: Callable[..., object], default_recipe: str | None = None) -> None:
+        recipe_options(option, default_recipe)
         option("--nodes", default="", metavar="N", help="a number, or least:most; by default 1, or every host")
         option("--gpus", default="", metavar="N", help="GPUs for each node, or 0 for the CPU; by default all")
 
@@ -74,11 +80,19 @@ def _parser() -> argparse.ArgumentParser:
     option = command("run", _run, "shard, train and evaluate: here, over ssh or in a SLURM allocation")
     job_options(option)
     option("--hosts", default="", metavar="a,b", help="run the nodes there, over ssh")
-    option("--batch-job", action="store_true", help=argparse.SUPPRESS)
+    option("--batch-job", help=argparse.SUPPRESS)
 
     option = command("submit", _submit, "shard, then queue a SLURM job that trains and one that evaluates")
     job_options(option)
-    option("--sbatch-args", default="", metavar="TEXT", help="for both jobs, as --sbatch-args='--partition=p'")
+    option("--sbatch-args", default="", metavar="TEXT", help="as --sbatch-args='--partition=p --gres=gpu:8'")
+
+    option = command("doctor", _doctor, "check that this machine, some hosts or a SLURM allocation can train well")
+    job_options(option, default_recipe="demo")
+    option("--hosts", default="", metavar="a,b", help="check these machines, over ssh")
+
+    one_rank = commands.add_parser("examine")  # With no help, it is not listed.
+    one_rank.set_defaults(command=_examine)
+    recipe_options(one_rank.add_argument)
 
     option = command("node", _node, "be one node of a job, under any other scheduler")
     option("overrides", nargs="*", default=[], metavar="RECIPE key=value")
@@ -112,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--out", type=Path, metavar="DIR", help="gets the metrics, the detections, a report and labels to check")
     option("--watch", action="store_true", help="follow a live run until it has ended")
     option("--patience", type=float, default=60, metavar="S", help="seconds that --watch waits for a trainer (60)")
+    option("--stand-by", action="store_true", help=argparse.SUPPRESS)
     option("--min-ap", type=float, metavar="AP", help="exit with status 3 if the best AP is below this fraction")
     option("--scorer", choices=get_args(Scorer), help="default hotcoco")
     detector_options(option, conf=0.001)
@@ -177,6 +192,12 @@ def _overrides(arguments: Arguments) -> list[str]:
     return arguments.overrides + [f"model.plugins={','.join(arguments.plugins)}"] * bool(arguments.plugins)
 
 
+def _request(arguments: Arguments) -> "Request":
+    from pipeline.launch.job import Request
+
+    return Request.parse(arguments.recipe, _overrides(arguments), arguments.nodes, arguments.gpus)
+
+
 def _shard(arguments: Arguments) -> None:
     from pipeline.data.sharding import shard
 
@@ -204,20 +225,28 @@ def _train(arguments: Arguments) -> int:
 
 
 def _run(arguments: Arguments) -> int:
-    from pipeline.launch.job import Request
     from pipeline.stages.run import run
 
-    request = Request.parse(arguments.recipe, _overrides(arguments), arguments.nodes, arguments.gpus)
-    return run(request, arguments.hosts, arguments.batch_job)
+    return run(_request(arguments), arguments.hosts, arguments.batch_job)
 
 
 def _submit(arguments: Arguments) -> None:
-    from pipeline.launch.job import Request
     from pipeline.stages.submit import submit
 
-    submit(
-        Request.parse(arguments.recipe, _overrides(arguments), arguments.nodes, arguments.gpus), arguments.sbatch_args
-    )
+    submit(_request(arguments), arguments.sbatch_args)
+
+
+def _doctor(arguments: Arguments) -> int:
+    from pipeline.stages.doctor import doctor
+
+    return doctor(_request(arguments), arguments.hosts)
+
+
+def _examine(arguments: Arguments) -> None:
+    from pipeline.config.load import load_config
+    from pipeline.stages.examine import examine
+
+    examine(load_config(arguments.recipe, _overrides(arguments)), arguments.recipe)
 
 
 def _node(arguments: Arguments) -> int:
@@ -234,7 +263,7 @@ def _node(arguments: Arguments) -> int:
 def _evaluate(arguments: Arguments) -> int:
     from pipeline.stages.evaluate import Options, evaluate
 
-    names = "target", "data", "split", "classes", "out", "watch", "patience", "min_ap", "device", "plugins"
+    names = "target", "data", "split", "classes", "out", "watch", "patience", "stand_by", "min_ap", "device", "plugins"
     settings = _given(arguments, "scorer", *DETECTOR_OPTIONS)
     return evaluate(Options(**{name: getattr(arguments, name) for name in names}, settings=settings))
 

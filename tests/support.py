@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -39,6 +40,11 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 needs_downloads = pytest.mark.skipif(
     "YOLOV3_TEST_DOWNLOADS" not in os.environ, reason="YOLOV3_TEST_DOWNLOADS is not set"
 )
+
+
+def needs(*programs):
+    usable = os.geteuid() == 0 and all(map(shutil.which, programs))
+    return pytest.mark.skipif(not usable, reason=f"needs root and {', '.join(programs)}")
 
 
 def real_data(path):

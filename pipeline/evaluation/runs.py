@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1
+_POLL_SECONDS, _STAND_BY_SECONDS = 1, 5
 
 
 @dataclass
@@ -64,8 +64,11 @@ class RunEvaluator:
         own = replace(evaluator, settings=config.eval).conditions | ({} if is_own_data else {"data_fingerprint": ""})
         return cls(RunFolder(run.path, results.variant_name(evaluator.conditions, own)), evaluator)
 
-    def follow(self, patience_seconds: float) -> None:
-        """Score models as they come, until the run has finished or has been without a trainer for this long."""
+    def follow(self, patience_seconds: float, stands_by: bool = False) -> None:
+        """Score models as they come, until the run has finished or has been without a trainer for this long.
+
+        An evaluator that stands by is a slow one, and gives any other the time to claim each model first.
+        """
         total_steps, last_alive = self.run.read_config()[1].total_steps, time.monotonic()
         while (state := self.run.state(total_steps)) != "finished":
             if state == "training":
@@ -73,6 +76,7 @@ class RunEvaluator:
             elif time.monotonic() - last_alive >= patience_seconds:
                 return
             if self._unsettled():
+                time.sleep(_STAND_BY_SECONDS * stands_by)
                 self.score_pending(wait=False)
             time.sleep(_POLL_SECONDS)
 

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shlex
+import socket
 import subprocess
 from dataclasses import dataclass, field
 
@@ -15,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 NODE_COMMAND = [*YOLOV3, "node"]
 _SSH = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=15"]
-_SRUN = ["srun", "--nodes=1", "--ntasks=1", "--overlap", "--cpu-bind=none", "--export=ALL"]
+_CORES_PER_SPARE_CORE = 8
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,18 @@ class Host:
 
 
 @dataclass(frozen=True)
+class EvaluatorPlace:
+    device: str = "auto"
+    prefix: list[str] = field(default_factory=list)  # runs a command there
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Cluster:
     hosts: list[Host]
     count: NodeCount
-    evaluator: dict[str, str] | None = None  # the environment of one that runs beside the nodes, if there is room
+    live_evaluator: EvaluatorPlace | None  # beside the nodes, if there is room
+    last_evaluator: EvaluatorPlace = field(default_factory=EvaluatorPlace)
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ class MachineShares:
 
     gpus: list[list[str]]  # each node's; empty on a CPU
     cores_per_rank: int
-    evaluator: dict[str, str] | None = None
+    evaluator: dict[str, str] | None = None  # its environment
 
     def hosts(self) -> list[Host]:
         cores = self.cores_per_rank
@@ -58,8 +67,8 @@ class MachineShares:
 def local_cluster(nodes: NodeCount | None, gpus: int | None) -> Cluster:
     wanted = nodes or NodeCount(1, 1)
     shares = share_machine(wanted.most, gpus, [] if gpus == 0 else _local_gpus(), usable_cores())
-    hosts = shares.hosts()
-    return Cluster(hosts, NodeCount(min(wanted.least, len(hosts)), len(hosts)), shares.evaluator)
+    hosts, evaluator = shares.hosts(), EvaluatorPlace(variables=shares.evaluator) if shares.evaluator else None
+    return Cluster(hosts, NodeCount(min(wanted.least, len(hosts)), len(hosts)), evaluator)
 
 
 def _share(gpus: list[str], cores: int) -> dict[str, str]:
@@ -92,7 +101,7 @@ def share_machine(nodes: int, gpus_per_node: int | None, gpus: list[str], cores:
             "visible. Ask for fewer, or for 0 GPUs to train on the CPU."
         )
     ranks, spare = nodes * max(1, gpus_per_node), spare[nodes * gpus_per_node :][:1]
-    spare_cores = cores // 8 if cores >= 4 * ranks else 0
+    spare_cores = cores // _CORES_PER_SPARE_CORE if cores >= 4 * ranks else 0
     return MachineShares(
         [gpus[node * gpus_per_node : (node + 1) * gpus_per_node] for node in range(nodes)],
         max(1, (cores - spare_cores) // ranks),
@@ -109,27 +118,31 @@ def ssh_cluster(names: str, nodes: NodeCount | None, gpus: int | None) -> Cluste
         # The name may be an alias.
         settings = dict(line.partition(" ")[::2] for line in output_of(*ssh, "-G", name).splitlines())
         hosts.append(Host(name, settings["hostname"], [*ssh, name, shlex.join(NODE_COMMAND)], gpus))
-    return _first_of(hosts, nodes)
+    hosts, count = first_of(hosts, nodes)
+    trains_here = any(_is_this_machine(host.address) for host in hosts)  # Its GPUs' memory is then taken.
+    return Cluster(hosts, count, on_spare_cores(usable_cores(), "cpu" if trains_here else "auto", []))
 
 
-def slurm_cluster(nodes: NodeCount | None, gpus: int | None) -> Cluster:
-    """The nodes of the allocation that this process runs in."""
-    # srun no longer takes this from the allocation by itself.
-    cores = [f"--cpus-per-task={count}" for count in [os.environ.get("SLURM_CPUS_PER_TASK")] if count]
-    described = output_of("scontrol", "--oneliner", "show", "node", os.environ["SLURM_JOB_NODELIST"])
-    hosts = [
-        Host(name, address, [*_SRUN, *cores, f"--nodelist={name}", *NODE_COMMAND], gpus)
-        for name, address in re.findall(r"NodeName=(\S+).*? NodeAddr=(\S+)", described)
-    ]
-    return _first_of(hosts, nodes)
+def _is_this_machine(address: str) -> bool:
+    try:
+        with socket.socket() as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True
 
 
-def _first_of(hosts: list[Host], nodes: NodeCount | None) -> Cluster:
+def on_spare_cores(cores: int, device: str, prefix: list[str]) -> EvaluatorPlace:
+    """On a machine that has other work."""
+    return EvaluatorPlace(device, prefix, {"OMP_NUM_THREADS": str(max(1, cores // _CORES_PER_SPARE_CORE))})
+
+
+def first_of(hosts: list[Host], nodes: NodeCount | None) -> tuple[list[Host], NodeCount]:
     nodes = nodes or NodeCount(*[max(1, len(hosts))] * 2)
     if len(hosts) < nodes.least:
         names = ", ".join(host.name for host in hosts)
         raise UserError(f"{nodes.least} nodes are asked for, and there are {len(hosts)} ({names}). Ask for fewer.")
-    return Cluster(hosts[: nodes.most], NodeCount(nodes.least, min(nodes.most, len(hosts))))
+    return hosts[: nodes.most], NodeCount(nodes.least, min(nodes.most, len(hosts)))
 
 
 def output_of(*command: str) -> str:

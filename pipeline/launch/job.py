@@ -3,7 +3,7 @@
 import os
 import subprocess
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.errors import UserError
 from pipeline.filesystem.urls import secrets_aside
-from pipeline.launch.hosts import Cluster
+from pipeline.launch.hosts import Cluster, EvaluatorPlace
 from pipeline.launch.supervisor import Supervisor
 from pipeline.planning.choices import Machine
 from pipeline.planning.plan import Plan, plan_run
@@ -43,12 +43,13 @@ class Request:
 class Job:
     request: Request
     plan: Plan
+    has_gpus: bool
 
     @classmethod
     def prepare(cls, request: Request, gpus_by_node: list[int | None]) -> "Job":
         """Shards the data. Mistakes are caught here, once, before any node starts."""
         machine = Machine(sum(gpus or 1 for gpus in gpus_by_node), has_gpus=any(gpus_by_node))
-        job = cls(request, plan_run(request.config, request.recipe, machine))
+        job = cls(request, plan_run(request.config, request.recipe, machine), machine.has_gpus)
         job.log_dir.mkdir(parents=True, exist_ok=True)
         return job
 
@@ -72,34 +73,36 @@ class Job:
     def evaluation_device(self) -> str:
         return "cpu" if self.request.gpus == 0 else "auto"
 
-    def start_evaluator(
-        self, *options: str, variables: Mapping[str, str] = {}, log: IO | None = None
-    ) -> subprocess.Popen:
-        command, secrets = secrets_aside(self.evaluation_command(*options))
-        environment = {**os.environ, **import_path_variable(), **variables, **secrets}
-        return subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+    def start_evaluator(self, place: EvaluatorPlace, *options: str, log: IO | None = None) -> subprocess.Popen:
+        command, secrets = secrets_aside(self.evaluation_command(*options, device=place.device))
+        environment = {**os.environ, **import_path_variable(), **place.variables, **secrets}
+        return subprocess.Popen(
+            [*place.prefix, *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+        )
 
-    def evaluation_command(self, *options: str) -> list[str]:
-        device, data = f"--device={self.evaluation_device}", f"--data={self.validation_shards}"
-        return [*YOLOV3, "eval", device, data, *options, "--", str(self.plan.run.path)]
+    def evaluation_command(self, *options: str, device: str = "auto") -> list[str]:
+        device = device if self.evaluation_device == "auto" else self.evaluation_device
+        data = f"--data={self.validation_shards}"
+        return [*YOLOV3, "eval", f"--device={device}", data, *options, "--", str(self.plan.run.path)]
 
     def run(self, cluster: Cluster, stop_requested: threading.Event, caller_socket: str = "") -> Ending:
-        restarts = self.plan.config.run.restarts
+        supervisor = Supervisor(
+            cluster, self.training_arguments, self.log_dir, self.plan.config.run.restarts, caller_socket
+        )
         # In a sweep, evaluation writes to the trainer's W&B run, so it must come after.
-        with self._evaluating_beside(None if sweep_trial() else cluster.evaluator):
-            return Supervisor(cluster, self.training_arguments, self.log_dir, restarts, caller_socket).run(
-                stop_requested
-            )
+        with self._evaluating_beside(None if sweep_trial() else cluster.live_evaluator):
+            return supervisor.run(stop_requested)
 
     @contextmanager
-    def _evaluating_beside(self, variables: dict[str, str] | None) -> Iterator[None]:
+    def _evaluating_beside(self, place: EvaluatorPlace | None) -> Iterator[None]:
         """The trainer shows its results. Whatever it has not finished is left to the last evaluation."""
-        if variables is None:
+        if place is None:
             yield
             return
+        options = ["--watch", "--patience=inf"] + ["--stand-by"] * (place.device == "cpu" and self.has_gpus)
         with (
             (self.log_dir / "evaluator.log").open("a") as log,
-            self.start_evaluator("--watch", variables=variables, log=log) as watcher,
+            self.start_evaluator(place, *options, log=log) as watcher,
         ):
             try:
                 yield

@@ -26,13 +26,17 @@ from pipeline.runtime.contract import (
     Ending,
     Orders,
     RankSettings,
+    RankWork,
     Report,
     import_path_variable,
 )
 
 logger = logging.getLogger(__name__)
 
-_FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "WANDB_", "HF_", "AWS_", "OMP_NUM_THREADS")
+_FORWARDED = (
+    *("NCCL_", "TORCH_NCCL_", "GLOO_", "FI_", "UCX_", "LD_LIBRARY_PATH", "OMP_NUM_THREADS"),
+    *("WANDB_", "HF_", "AWS_", "GOOGLE_"),
+)
 _REJOIN_SECONDS = 45  # The others take about half a minute to give a node up and go on.
 _LOG_LINES_SHOWN = 30
 
@@ -66,10 +70,11 @@ class Node:
         return self.process.returncode == INTERRUPTED and self.report() == Report("cancel")
 
     def last_words(self) -> str:
-        """Its report, or else the end of its log."""
+        """Its report, or else the end of its log. SLURM's lines only repeat the status, unless they are all."""
         if report := self.report():
             return report.text.rstrip()
-        lines = [line for line in self._own_log().splitlines() if not line.startswith(("srun:", "slurmstepd"))]
+        lines = self._own_log().splitlines()
+        lines = [line for line in lines if not line.startswith(("srun:", "slurmstepd"))] or lines
         return "\n".join(lines[-_LOG_LINES_SHOWN:])
 
     def _own_log(self) -> str:
@@ -85,6 +90,7 @@ class Supervisor:
     log_dir: Path
     restarts: int
     caller_socket: str = ""
+    work: RankWork = "train"
 
     def run(self, stop_requested: threading.Event) -> Ending:
         """Raises if the job failed."""
@@ -115,11 +121,10 @@ class Supervisor:
         nodes = []
         for number, host in enumerate(hosts):
             peer = next((other for other in (first, *hosts) if other is not host), host).address
-            variables = forwarded | import_path_variable() | host.variables
+            variables = host.variables | forwarded | import_path_variable()
             settings = RankSettings(host.name, host.cores_per_rank, has_node_log=True, caller_socket=self.caller_socket)
-            orders = Orders(
-                self.arguments, count, endpoint, host is first, peer, host.gpus, str(Path.cwd()), variables, settings
-            )
+            place = endpoint, host is first, peer, host.gpus, str(Path.cwd())
+            orders = Orders(self.arguments, count, *place, variables, settings, self.work)
             nodes.append(Node(host, orders, self.log_dir / f"node-{number}.log"))
         return nodes
 

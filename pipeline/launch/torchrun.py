@@ -49,7 +49,7 @@ def agent_command(orders: Orders, scratch: str) -> tuple[list[str], dict[str, st
         *(f"--nproc-per-node={max(1, gpus)}", f"--max-restarts={config.run.restarts}", f"--local-addr={address}"),
         *("--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--rdzv-id=yolov3", f"--log-dir={scratch}"),
         f"--rdzv-conf={meeting},join_timeout={join_seconds},last_call_timeout={_LAST_CALL_SECONDS}",
-        *("-m", "pipeline", "train", *arguments),
+        *("-m", "pipeline", orders.work, *arguments),
     ]
     return command, variables
 

@@ -26,10 +26,13 @@ MISTAKE, GAVE_UP, INTERRUPTED = 1, 3, 128 + signal.SIGINT
 # -P, so that a pipeline.py in the user's folder cannot take the place of this package.
 YOLOV3 = [sys.executable, "-P", "-m", "pipeline"]
 
+CONNECTED_FILE = "connected"  # The doctor's ranks leave it in their run folder, once they have reached each other.
+
 _SETTINGS_VARIABLE = "YOLOV3_RANK_SETTINGS"
 _REPORT_MARK = "yolov3-report: "
 
 Ending = Literal["finished", "stopped", "cancelled"]
+RankWork = Literal["train", "examine"]  # the command that each rank runs
 ReportKind = Literal["mistake", "crash", "killed", "stop", "cancel"]  # A person cancels, and a scheduler stops.
 
 
@@ -76,6 +79,7 @@ class Orders(msgspec.Struct, frozen=True):
     folder: str = "."
     variables: dict[str, str] = {}
     rank_settings: RankSettings = RankSettings()
+    work: RankWork = "train"
 
 
 class Report(msgspec.Struct, frozen=True):

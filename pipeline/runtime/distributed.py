@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from pipeline.errors import LostPeer, UserError
 from pipeline.runtime.contract import RankSettings, own_rank, world_size
-from pipeline.runtime.hardware import choose_device, require_working_driver
+from pipeline.runtime.hardware import choose_device
 
 logger = logging.getLogger(__name__)
 
@@ -101,9 +101,8 @@ def means_lost_peer(error: BaseException) -> bool:
 def join_world(device_name: str, timeout: timedelta = _LEAST_TIMEOUT) -> Iterator[World]:
     """Join the job that torchrun describes in the environment."""
     rank, size = own_rank(), world_size()
-    if device_name == "auto":
-        require_working_driver()
-        device_name = "cuda" if RankSettings.current().has_gpu else device_name
+    if device_name == "auto" and RankSettings.current().has_gpu:
+        device_name = "cuda"
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", "0")))
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -9,6 +10,7 @@ from pipeline.config.schema import Precision
 from pipeline.errors import UserError
 
 _OTHER_BUILD = "install a torch for an older CUDA: make setup TORCH_INDEX=https://download.pytorch.org/whl/cu126."
+_DRIVER_FILE = Path("/proc/driver/nvidia/version")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -17,9 +19,10 @@ def choose_device(name: str, index: int = 0) -> torch.device:
     kind, _, number = name.partition(":")
     if kind not in ("auto", "cpu", "cuda") or (number and not number.isdecimal()):
         raise UserError(f"'{name}' is not a device. Use auto, cpu, cuda or cuda:N.")
+    if kind != "cpu":
+        require_working_driver()
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    require_working_driver()
     index, visible = int(number or index), torch.cuda.device_count()
     if index >= visible:
         raise UserError(f"Device cuda:{index} is needed, and {visible} GPUs are visible. Use fewer GPUs, or the cpu.")
@@ -35,7 +38,8 @@ def require_working_driver() -> None:
         cause = "".join(f" ({str(cause.message).partition('. ')[0]})" for cause in causes[:1])
         raise UserError(
             f"torch {torch.__version__} cannot start CUDA {torch.version.cuda} on this machine's GPUs{cause}. "
-            f"Upgrade the NVIDIA driver (CUDA 13 needs 580), or {_OTHER_BUILD} To use the CPU, set train.device=cpu."
+            f"Upgrade the NVIDIA driver (CUDA 13 needs 580), or {_OTHER_BUILD} "
+            "To use the CPU, give train.device=cpu or --device cpu."
         )
 
 
@@ -47,6 +51,17 @@ def _require_kernels_for(index: int) -> None:
             f"{torch.cuda.get_device_name(index)} is too old for torch {torch.__version__}, which has no code for "
             f"compute capability {major}.{minor}. Use a newer GPU, or {_OTHER_BUILD}"
         )
+
+
+def describe_device(device: torch.device, wants_cpu: bool) -> str:
+    """Raises if the machine has NVIDIA's driver, and this build of torch cannot use any GPU."""
+    driver = re.search(r"\d{3}\.[\d.]+", _DRIVER_FILE.read_text()) if _DRIVER_FILE.exists() else None
+    if device.type == "cpu":
+        if driver and not wants_cpu and torch.version.cuda is None:
+            raise UserError(f"torch {torch.__version__} is built without CUDA. Delete .venv, and run: make setup")
+        return f"CPU with {torch.get_num_threads()} threads, torch {torch.__version__}"
+    gpu, driver_text = torch.cuda.get_device_properties(device), f", driver {driver[0]}" if driver else ""
+    return f"{gpu.name} with {gpu.total_memory / 1e9:.0f} GB, torch {torch.__version__}{driver_text}"
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:

@@ -32,6 +32,7 @@ class Options:
     out: Path | None
     watch: bool
     patience: float
+    stand_by: bool
     min_ap: float | None
     device: str
     plugins: list[str]
@@ -83,7 +84,7 @@ def _evaluate(options: Options, world: "World | None") -> int:
 def _evaluate_run(run: RunFolder, options: Options, world: "World | None") -> int:
     evaluator = RunEvaluator.open(run, options.data, options.settings, options.plugins, options.device, world)
     if options.watch:
-        evaluator.follow(options.patience)
+        evaluator.follow(options.patience, options.stand_by)
     standing = evaluator.score_pending(wait=options.watch or options.min_ap is not None)
     if not standing:
         print(f"{run.path} has no scored model yet.")

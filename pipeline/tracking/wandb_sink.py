@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline.config.schema import TrackingConfig
+from pipeline.errors import UserError
 from pipeline.tracking.metrics_log import Row
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,26 @@ def import_wandb() -> Any:
     import wandb
 
     return wandb
+
+
+def _wanted_mode(wandb: Any, tracking: TrackingConfig) -> str:
+    return wandb.setup(wandb.Settings(silent=True)).settings.mode if tracking.mode == "auto" else tracking.mode
+
+
+def describe_login(tracking: TrackingConfig) -> str:
+    """Raises if a run would try to go online, and fail."""
+    if tracking.mode != "auto":
+        return tracking.mode
+    if (mode := _wanted_mode(wandb := import_wandb(), tracking)) != "online":
+        return mode
+    try:
+        if not wandb.login(prompt=False, verify=False):
+            return "not logged in, so runs are recorded offline. For dashboards, run: wandb login"
+        return f"logged in, with the entity {wandb.Api(timeout=_CONNECT_SECONDS).default_entity}"
+    except Exception as error:  # The client raises many kinds.
+        raise UserError(
+            f"It refused or did not answer ({error}). Run `wandb login --relogin`, or set tracking.mode=offline."
+        ) from None
 
 
 def send_rows(rows: list[Row], run: Any, is_new: bool = False) -> int:
@@ -171,7 +192,7 @@ class WandbSink:
 
     def _open(self) -> Any:
         wandb, wanted = self._wandb, self._wanted
-        mode = wandb.setup(wandb.Settings(silent=True)).settings.mode if wanted.tracking.mode == "auto" else "offline"
+        mode = _wanted_mode(wandb, wanted.tracking)
         if mode == "disabled":
             return None
         if mode == "online" and wandb.login(prompt=False, verify=False):

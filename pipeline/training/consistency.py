@@ -24,7 +24,7 @@ def check_code_and_settings(config: Config, world: World) -> None:
     _require_same(world, lambda: identity(config, {}), "Give every node the same recipe and overrides")
 
 
-def check_data_and_run_folder(plan: Plan, world: World) -> None:
+def check_data(plan: Plan, world: World) -> None:
     def datasets() -> dict[str, str]:
         try:
             train, val = open_splits(plan.config.data)
@@ -32,6 +32,10 @@ def check_data_and_run_folder(plan: Plan, world: World) -> None:
             raise UserError(f"{_own_name(world)} cannot read the data: {error}") from None
         return {"data.train": content_name(train.fingerprint), "data.val": content_name(val.fingerprint)}
 
+    _require_same(world, datasets, "Copy the same shards to every node, or share them")
+
+
+def check_run_folder(plan: Plan, world: World) -> None:
     def leave_token() -> Path:
         (token := plan.run.path / f".shared-{uuid.uuid4().hex}").touch()
         return token
@@ -43,7 +47,6 @@ def check_data_and_run_folder(plan: Plan, world: World) -> None:
         return {f"the run folder {plan.run.path}": "shared" if token.exists() else "not shared"}
 
     if world.size > 1:
-        _require_same(world, datasets, "Copy the same shards to every node, or share them")
         token = world.on_main(leave_token)
         try:
             _require_same(world, run_folder, "Put run.dir on a file system that all nodes mount")

@@ -34,7 +34,8 @@ def claim_run(config: Config, recipe: str, world: World) -> Iterator[tuple[Plan,
     is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     with ExitStack() as lock:
         _on_main(lambda: lock.enter_context(plan.run.held(wait=is_restart)), plan.config, world)
-        consistency.check_data_and_run_folder(plan, world)
+        consistency.check_data(plan, world)
+        consistency.check_run_folder(plan, world)
         checkpoint = _on_main(lambda: newest_checkpoint(plan.run.checkpoints_dir), plan.config, world)
         if checkpoint:
             require_plugin(checkpoint.card, plan.config.model.allowed_plugins, checkpoint.path)

@@ -17,26 +17,26 @@ from pipeline.training.trainer import Trainer
 _UNTIMED_STEPS = 3  # These also compile, allocate and fill the loader.
 _TRIAL_SHARE, _LONGEST_TRIAL_SECONDS = 0.03, 60
 _LEAST_TIMED_STEPS = 4
-_TRIAL_RUN_STEPS = 10**9
+TRIAL_RUN_STEPS = 10**9
 
 
 def steps_for_budget(plan: Plan, world: World, heartbeat: Callable[[int], None]) -> Choice:
     """All ranks call this together. The trial counts toward the budget, and what it learned is thrown away."""
     start, budget = time.monotonic(), 60 * (plan.config.train.minutes or 0)
-    trial = _trial_plan(plan)
+    trial = trial_plan(plan)
     frozen = trial.config.frozen_share
-    shares = {step: share for step, share in ((0, frozen), (_TRIAL_RUN_STEPS - 1, 1 - frozen)) if share}
+    shares = {step: share for step, share in ((0, frozen), (TRIAL_RUN_STEPS - 1, 1 - frozen)) if share}
     trial_seconds, seconds = min(_TRIAL_SHARE * budget, _LONGEST_TRIAL_SECONDS) / len(shares), 0.0
     with create_rank_loader(trial, world, 0) as batches:
         trainer = Trainer(trial, world)
         set_up = time.monotonic() - start
         for step, share in shares.items():  # A step on a frozen backbone is cheaper.
-            seconds += share * _step_seconds(trainer, batches, step, trial_seconds, heartbeat)
+            seconds += share * step_seconds(trainer, batches, step, trial_seconds, heartbeat)
     steps = max(1, round((budget - (time.monotonic() - start) - set_up) / seconds))
     return world.on_main(lambda: Choice(steps, f"a step takes {seconds:.2f} s, and train.minutes is {budget / 60:g}"))
 
 
-def _step_seconds(
+def step_seconds(
     trainer: Trainer, batches: Iterator[Batch], step: int, limit: float, heartbeat: Callable[[int], None]
 ) -> float:
     durations: list[float] = []
@@ -50,9 +50,9 @@ def _step_seconds(
             return statistics.fmean(timed[: len(timed) - len(timed) // 10])  # A rare stall says little of the rest.
 
 
-def _trial_plan(plan: Plan) -> Plan:
+def trial_plan(plan: Plan) -> Plan:
     """The same steps of a very long run, and at the one size that costs what the range does on average."""
-    values: dict[str, object] = {"train.steps": _TRIAL_RUN_STEPS}
+    values: dict[str, object] = {"train.steps": TRIAL_RUN_STEPS}
     if scales := plan.config.augment.multi_scale:
         stride = largest_stride(plan.card.architecture)
         mean_area = statistics.fmean(side**2 for side in range(scales[0], scales[1] + 1, stride))

@@ -134,8 +134,11 @@ class Trainer:
         state.ema.update(step)
         return terms | {"gradient_norm": norm / self.world.size}
 
+    def model_at(self, step: int) -> torch.nn.Module:
+        return self.frozen_model if step < self.frozen_steps else self.model
+
     def accumulate_gradients(self, batch: Batch, step: int) -> Terms:
-        model = self.frozen_model if step < self.frozen_steps else self.model
+        model = self.model_at(step)
         decoder = self.state.network.decoder(batch.size, self.world.device)
         labels = self.world.start_sum(self.loss.count(batch.targets, decoder))
 

@@ -11,14 +11,9 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from support import MAKE, ROOT, is_alive, logged_steps, micro_settings, real_data, result_of, run, wait_for
+from support import MAKE, ROOT, is_alive, logged_steps, micro_settings, needs, real_data, result_of, run, wait_for
 
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]
-
-
-def needs(*programs):
-    usable = os.geteuid() == 0 and all(map(shutil.which, programs))
-    return pytest.mark.skipif(not usable, reason=f"needs root and {', '.join(programs)}")
 
 
 @pytest.fixture
@@ -56,20 +51,38 @@ def test_hosts_train_over_ssh_outlive_the_rendezvous_host_and_stop_with_the_laun
         return [process for process in found if is_alive(process) and word in process.cmdline()]
 
     (names, in_first), run_dir, name = two_hosts, tmp_path / "it's a $run", 'tracking.name=a "b"; $(c)'
-    settings = shlex.join([*micro_settings(shards, run_dir, "train.steps=1000000", "checkpoint.every_steps=20"), name])
-    command = [*in_first, "WANDB_API_KEY=hunter2", "NCCL_DEBUG=WARN", *MAKE, "train", f"HOSTS={ADDRESSES[0]},b"]
+    settings = shlex.join(
+        [
+            *micro_settings(shards, run_dir, "train.steps=1000000", "checkpoint.every_steps=20", "eval.every_steps=40"),
+            name,
+        ]
+    )
+    command = [
+        *in_first,
+        "WANDB_API_KEY=hunter2",
+        "NCCL_DEBUG=WARN",
+        "FI_PROVIDER=efa",
+        *MAKE,
+        "train",
+        f"HOSTS={ADDRESSES[0]},b",
+    ]
     with subprocess.Popen([*command, "RECIPE=quick", f"ARGS={settings}"], stdout=subprocess.PIPE, text=True) as make:
         try:
             wait_for(lambda: len(logged_steps(run_dir)) >= 4)
             (worker,) = inside(names[1], "pipeline.launch.agent")[0].children()
             assert name in worker.cmdline()
-            assert {"WANDB_API_KEY": "hunter2", "NCCL_DEBUG": "WARN"}.items() <= worker.environ().items()
+            assert {
+                "WANDB_API_KEY": "hunter2",
+                "NCCL_DEBUG": "WARN",
+                "FI_PROVIDER": "efa",
+            }.items() <= worker.environ().items()
             assert not any(
                 "hunter2" in " ".join(found.info["cmdline"] or []) for found in psutil.process_iter(["cmdline"])
             )
             inside(names[0], "pipeline.launch.agent")[0].kill()
             assert any("Resuming from step" in line for line in make.stdout)
             assert any("images/s" in line for line in make.stdout)
+            wait_for((run_dir / "eval/step-40/metrics.json").exists)
         finally:
             psutil.Process(make.pid).children()[0].send_signal(signal.SIGINT)
         assert "Stopped at step" in make.communicate(timeout=100)[0]
@@ -81,7 +94,7 @@ def test_hosts_train_over_ssh_outlive_the_rendezvous_host_and_stop_with_the_laun
 @needs("sbatch", "slurmd", "munged", "ip")
 def test_a_slurm_job_is_signalled_requeues_resumes_and_is_evaluated(shards, tmp_path):
     run_dir = tmp_path / "it's 100%j"
-    settings = shlex.join(micro_settings(shards, run_dir, "train.steps=300"))
+    settings = shlex.join(micro_settings(shards, run_dir, "train.steps=300", "eval.every_steps=100"))
     submit = [*MAKE, "submit", "NODES=2", "RECIPE=quick", f"ARGS={settings}", "SBATCH_ARGS=--partition=test --time=30"]
     script = ROOT / "tests/launch/signal_slurm_job.sh"
     run([real_data("tools/with-slurm"), "bash", script, run_dir, *submit])
@@ -89,4 +102,5 @@ def test_a_slurm_job_is_signalled_requeues_resumes_and_is_evaluated(shards, tmp_
     step = log.partition("Stopped at step ")[2].partition(".")[0]
     assert log.count("2 ranks") == 2 and "Requeuing job 1" in log and f"Resuming from step {step}." in log
     assert logged_steps(run_dir) == list(range(10, 301, 10))
+    assert (run_dir / "eval/step-100/metrics.json").stat().st_mtime < (run_dir / "metrics.jsonl").stat().st_mtime
     assert result_of(run_dir, 300)["AP"] > 0 and "Best: AP" in (run_dir / "logs/slurm-eval-2.log").read_text()

@@ -62,10 +62,11 @@ def test_a_run_compiles_only_if_it_is_long_for_its_number_of_sizes(shards):
     assert not compiles("train.steps=14999", "augment.multi_scale=[64,96]")
 
 
-def test_gpus_that_torch_cannot_start_are_not_passed_over(shards, refused, monkeypatch):
+def test_gpus_that_torch_cannot_start_are_not_passed_over(shards, model, refused, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "Upgrade the NVIDIA driver" in refused("train", "quick", *micro_settings(shards, "run", "train.device=auto"))
+    assert "Upgrade the NVIDIA driver" in refused("eval", model, "--data", shards)
 
 
 def test_a_rank_that_was_started_for_a_gpu_does_not_take_the_cpu(shards, refused, monkeypatch):

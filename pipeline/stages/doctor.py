@@ -1,0 +1,55 @@
+"""`yolov3 doctor`: start the ranks that a job would have, and let them check their machines in place of training."""
+
+import dataclasses
+import io
+import shutil
+import tempfile
+import threading
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from pipeline.config.schema import GENERATED_SCENES, with_values
+from pipeline.errors import UserError
+from pipeline.launch.clusters import find_cluster
+from pipeline.launch.job import Job, Request
+from pipeline.launch.supervisor import Supervisor
+from pipeline.process.signals import stop_requests
+from pipeline.runtime.contract import CONNECTED_FILE, INTERRUPTED
+
+_CONNECT_SECONDS = 90
+
+
+def doctor(request: Request, hosts: str) -> int:
+    cluster, run_dir = find_cluster(request, hosts), Path(request.config.run.dir or "runs").absolute()
+    # On the file system that the run would be on. After a failure it stays, for its logs.
+    scratch = Path(tempfile.mkdtemp(prefix="doctor-", dir=next(filter(Path.is_dir, (run_dir, *run_dir.parents)))))
+    with redirect_stdout(io.StringIO()):  # the report on the dataset
+        job = Job.prepare(_in_folder(request, scratch), [host.gpus for host in cluster.hosts])
+    with stop_requests() as stop_requested:
+
+        def stop_unless_connected() -> None:
+            if not (job.plan.run.path / CONNECTED_FILE).exists():
+                stop_requested.set()
+
+        (timer := threading.Timer(_CONNECT_SECONDS, stop_unless_connected)).start()
+        try:
+            ending = Supervisor(cluster, job.training_arguments, job.log_dir, 0, work="examine").run(stop_requested)
+            is_late = timer.finished.is_set() and not stop_requested.cancelled_at
+        finally:
+            timer.cancel()
+    if ending != "finished" and is_late:
+        raise UserError(
+            f"The ranks have not reached each other in {_CONNECT_SECONDS} s. Open the firewall between the nodes, or "
+            f"name their network in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME. With NCCL_DEBUG=INFO, the logs in "
+            f"{job.log_dir} show what NCCL tried."
+        )
+    shutil.rmtree(scratch, ignore_errors=True)
+    return 0 if ending == "finished" else INTERRUPTED
+
+
+def _in_folder(request: Request, scratch: Path) -> Request:
+    values: dict[str, object] = {"run.dir": str(scratch / "run"), "run.restarts": 0}
+    if request.config.data.source == GENERATED_SCENES:
+        values["data.shards_dir"] = str(scratch / "shards")
+    overrides = [*request.overrides, *(f"{key}={value}" for key, value in values.items())]
+    return dataclasses.replace(request, overrides=overrides, config=with_values(request.config, values))
