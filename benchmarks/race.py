@@ -50,11 +50,11 @@ class Race:
             for side in (other, ours):
                 self.run_seeds(side, arguments.seeds)
 
-    def time_prediction(self) -> None:
+    def time_prediction(self, side: str) -> None:
         """With the trained models, so that NMS has work to do."""
         split = self._validation()
         photos = [str(split.image_dir / image.file_name) for image in split.labels.images[:64]]
-        detector = Detector.load(self.out / f"{self.dataset.name}-full-0/models/last.safetensors")
+        detector = Detector.load(self.out / f"{self.dataset.name}-{side}-0/models/last.safetensors")
         model = self.out / f"{self.dataset.name}-peer-0/weights/last.pt"
 
         def ours() -> float:
@@ -63,7 +63,7 @@ class Race:
         command = peer.command("serve_predictions", model=model, scratch=self.out, photos=photos, imgsz=PEER_SIZE)
         with Side(*command) as other:
             slow, fast = take_turns(partial(other.time_once, 1), ours, rounds=3, warm_up=1)
-        theirs, own = (spread([1000 * taken for taken in side], 1) for side in (slow, fast))
+        theirs, own = (spread([1000 * taken for taken in timings], 1) for timings in (slow, fast))
         print(f"  JPEG to boxes: peer {theirs} ms, ours at {detector.card.size} {own} ms, {ratios(slow, fast)}")
 
     def _ours(self, side: str, folder: Path, seed: int) -> dict:
@@ -148,6 +148,6 @@ for entry in arguments.datasets:
     for side in filter(race.runs, ["peer", *OUR_SIDES]):
         aps = ", ".join(f"{result['AP']:.3f}" for result in race.runs(side))
         print(f"  {side}: AP {race.mean(side):.3f} ({aps}) in {race.mean(side, 'seconds'):.0f} s")
-    if (arguments.out / f"{race.dataset.name}-full-0").exists():
-        race.time_prediction()
+    for side in [side for side in ("half", "full") if (arguments.out / f"{race.dataset.name}-{side}-0").exists()][-1:]:
+        race.time_prediction(side)
 plot(races, arguments.out / "time-to-ap.png")

@@ -8,9 +8,10 @@ optimizer:
   lr: 0.008
   backbone_lr: 0.0003
 augment:
-  mosaic: 0.4  # A mosaic cuts large objects short.
+  mosaic: 0.7  # Not always, since a mosaic cuts large objects short.
+  mosaic_on_objects: true
 loss:
-  box: 4
+  box: 6
 train:
   epochs: null
   batch_size: null

@@ -91,6 +91,9 @@ class WandbServer(http.server.ThreadingHTTPServer):
     def Viewer(self):
         return {"viewer": {"id": "1", "entity": "team", "username": "me", "flags": "{}", "teams": {"edges": []}}}
 
+    def GetDefaultEntity(self):
+        return {"viewer": {"id": "1", "entity": "team"}}
+
     def ServerFeaturesQuery(self):
         return {"serverInfo": {"features": []}}
 

@@ -130,6 +130,9 @@ class ModelConfig:
 @dataclass
 class AugmentConfig:
     mosaic: float = setting(1.0, "Chance that a sample is a mosaic of four images", 0, 1)
+    mosaic_on_objects: bool = setting(
+        False, "Each part of a mosaic shows one of its image's objects, not a random spot"
+    )
     mixup: float = setting(0.0, "Chance that a mosaic is blended with a fifth image", 0, 1)
     mosaic_until: float = setting(0.85, "Share of the run after which there are no mosaics", 0, 1)
     scale: float = setting(0.3, "An image is scaled by 1 plus or minus up to this", 0, 0.9)

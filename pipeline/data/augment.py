@@ -84,15 +84,20 @@ class Augmenter:
         quadrants = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
         tiles = []
         for source, quadrant in zip(sources, rng.permutation(4), strict=True):
-            left, top, right, bottom = window = quadrants[quadrant]
-            size = self._scaled_size(source, input_size, rng)
-            # A picture larger than its quadrant shows a random part; a smaller one lies anywhere inside.
-            origin = (
-                left + round(rng.random() * (right - left - size[0])),
-                top + round(rng.random() * (bottom - top - size[1])),
-            )
-            tiles.append(place(source, canvas, origin, size, window))
+            window, size = quadrants[quadrant], self._scaled_size(source, input_size, rng)
+            tiles.append(place(source, canvas, self._origin_in(window, source, size, rng), size, window))
         return _joined(tiles)
+
+    def _origin_in(self, window: Region, source: LabelledPicture, size: Size, rng: np.random.Generator) -> Size:
+        """A picture larger than its window shows a part of itself; a smaller one lies anywhere inside."""
+        corners = np.reshape(window, (2, 2))
+        # The two extremes of the origin, where the picture touches the window's first corner and where its last.
+        first, last = ends = corners - [(0, 0), size]
+        if self.config.mosaic_on_objects and len(objects := source.corners[source.classes != CROWD]):
+            box = objects[rng.integers(len(objects))].reshape(2, 2) * size / source.picture.size
+            first, last = (corners - box).clip(ends.min(axis=0), ends.max(axis=0))
+        x, y = (first + (rng.random(2) * (last - first)).round()).astype(int).tolist()
+        return x, y
 
     def _scaled_size(self, source: LabelledPicture, canvas: Size, rng: np.random.Generator) -> Size:
         width, height = fitted_size(source.picture.size, canvas, self.resize)

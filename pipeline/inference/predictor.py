@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.imaging.images import Size
+from pipeline.inference.voting import BoxVoting
+from pipeline.model.heads.anchor_free import Points
 from pipeline.model.network import Network, network_input
 
 
@@ -15,11 +17,13 @@ class Predictor(nn.Module):
         self.network = network.fold_batch_norm().requires_grad_(False)
         self.network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._decoder, self._dtype = network.decoder(size, device), dtype
+        self._voting = BoxVoting(self._decoder) if isinstance(self._decoder, Points) else None
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """From what `Network` takes to corners (images, predictions, 4) and scores (images, predictions, classes)."""
         logits = self.network(images)
-        return self._decoder.decode(logits), self._decoder.scores(logits)
+        corners, scores = self._decoder.decode(logits), self._decoder.scores(logits)
+        return self._voting(corners, scores) if self._voting else corners, scores
 
     @torch.inference_mode()
     def predict(self, canvases: Tensor) -> tuple[Tensor, Tensor]:

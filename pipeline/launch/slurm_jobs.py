@@ -101,5 +101,6 @@ def _queue(job: Job, name: str, options: list[str], wishes: list[list[str]], com
 
         for wish in wishes:
             with suppress(UserError):  # The nodes are smaller, or the site does not allow the option.
+                sbatch("--test-only", *wish)  # A job that can never start would be accepted, and wait for ever.
                 return sbatch(*wish)
         return sbatch()

@@ -15,7 +15,7 @@ from pipeline.model.heads.anchors import centres_and_sizes
 
 _WINDOW = 4  # cells a side, round a box's centre on each level, from which its positives come
 _POSITIVES = 10  # for one box
-_IOU_POWER, _SCORE_POWER = 2, 0.5  # TOOD's power of 6 leaves a box few points to learn from in a short run.
+_IOU_POWER, _SCORE_POWER = 4, 0.5  # TOOD's power of 6 leaves a box few points to learn from in a short run.
 _DIVISOR_PER_BOX = 10  # Puts the terms on the scale of the anchor loss, so that one set of weights suits both.
 
 

@@ -14,28 +14,31 @@ from pipeline.imaging.images import Size
 from pipeline.model import specs
 from pipeline.model.external_backbone import ExternalBackbone
 from pipeline.model.folding import fold_traced
-from pipeline.model.specs import FEATURE_STRIDES
+from pipeline.model.specs import DETAIL_STRIDE, FEATURE_STRIDES
+
+_PROBE_SIZE = (128, 128)
 
 
 @functools.cache
 @torch.random.fork_rng(devices=[])
-def describe_timm(name: str, size: Size) -> tuple[specs.TimmBackbone, int]:
+def describe_timm(name: str, size: Size, with_detail: bool = False) -> tuple[specs.TimmBackbone, int]:
     """The backbone and its count of parameters. Maps are chosen by stride, since indices differ between families."""
     _require_known(name)
     published = timm.models.get_pretrained_cfg(name)
     fixed_size = size if published and published.fixed_input_size else None
     model = _create(name, fixed_size)
-    strides, channels = model.feature_info.reduction(), model.feature_info.channels()
+    channels, strides = model.feature_info.channels(), _measured_strides(model, fixed_size or _PROBE_SIZE)
     position = {stride: index for index, stride in enumerate(strides)}
     if not position.keys() >= set(FEATURE_STRIDES):
         raise UserError(
-            f"timm/{name} gives feature maps at strides {strides}, and YOLOv3 needs 8, 16 and 32. "
-            "Choose a backbone with stages, such as timm/resnet18."
+            f"timm/{name} gives feature maps at strides {', '.join(f'{stride:.3g}' for stride in strides)}, and YOLOv3 "
+            "needs 8, 16 and 32. Choose a backbone with stages and padded convolutions, such as timm/resnet18."
         )
+    taken = [DETAIL_STRIDE] * (with_detail and DETAIL_STRIDE in position) + [*FEATURE_STRIDES]
     spec = specs.TimmBackbone(
         name,
-        indices=tuple(model.feature_info.out_indices[position[stride]] for stride in FEATURE_STRIDES),
-        channels=tuple(channels[position[stride]] for stride in FEATURE_STRIDES),
+        indices=tuple(model.feature_info.out_indices[position[stride]] for stride in taken),
+        channels=tuple(channels[position[stride]] for stride in taken),
         mean=tuple(model.pretrained_cfg["mean"]),
         std=tuple(model.pretrained_cfg["std"]),
         fixed_size=fixed_size,
@@ -66,9 +69,7 @@ class TimmBackbone(ExternalBackbone):
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         # As whole rows of pixels: a CPU is slow when it repeats three numbers along the last axis.
         mean, std = (row.expand(inputs[0].shape[3], 3).contiguous().T[:, None] for row in (self.mean, self.std))
-        maps = self.model((inputs[0] - mean) / std)
-        channels_come_last = getattr(self.model, "output_fmt", None) == "NHWC"
-        return [features.permute(0, 3, 1, 2) if channels_come_last else features for features in maps]
+        return _channels_first(self.model, self.model((inputs[0] - mean) / std))
 
     def load_pretrained(self) -> None:
         self.model.load_state_dict(pretrained_weights(self.spec))
@@ -79,6 +80,18 @@ class TimmBackbone(ExternalBackbone):
     def _blank_image(self) -> Tensor:
         width, height = self.spec.fixed_size or (64, 64)
         return self.mean.new_zeros(1, 3, height, width)
+
+
+@torch.no_grad()
+def _measured_strides(model: Any, size: Size) -> list[float]:
+    """Those that timm declares are nominal where convolutions have no padding, as in Inception."""
+    maps = _channels_first(model, model.eval()(torch.zeros(1, 3, size[1], size[0])))
+    return [size[0] / features.shape[3] for features in maps]
+
+
+def _channels_first(model: Any, maps: list[Tensor]) -> list[Tensor]:
+    channels_come_last = getattr(model, "output_fmt", None) == "NHWC"
+    return [features.permute(0, 3, 1, 2) if channels_come_last else features for features in maps]
 
 
 def _require_known(name: str) -> None:

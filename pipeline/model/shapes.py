@@ -82,13 +82,14 @@ def feature_shapes(architecture: Architecture, size: Size) -> tuple[list[Shape],
     """The maps that the backbone gives, and those that the neck gives."""
     backbone, neck, head = architecture.backbone, architecture.neck, architecture.head
     if not isinstance(backbone, specs.Graph):
-        pairs = zip(backbone.channels, specs.FEATURE_STRIDES, strict=True)
+        strides = (specs.DETAIL_STRIDE, *specs.FEATURE_STRIDES)[-len(backbone.channels) :]
+        pairs = zip(backbone.channels, strides, strict=True)
         features = [Shape(channels, size[1] // stride, size[0] // stride) for channels, stride in pairs]
     else:
         features = _graph_outputs(backbone, [image_shape(size)])
     if isinstance(neck, specs.PathAggregation):
         _require_within(1, MAX_WIDTH, width=neck.width)
-        mixed = [shape._replace(channels=neck.width) for shape in features]
+        mixed = [shape._replace(channels=neck.width) for shape in features[-len(specs.FEATURE_STRIDES) :]]
     else:
         mixed = _graph_outputs(neck, features)
     if isinstance(head, specs.AnchorHead):

@@ -13,6 +13,7 @@ Activation = Literal["linear", "leaky", "relu", "logistic", "mish", "swish"]
 Anchor = tuple[float, float]  # width and height in input pixels
 BOX_FIELDS = 5  # x, y, width, height and objectness come before the classes
 FEATURE_STRIDES = (8, 16, 32)
+DETAIL_STRIDE = 4  # of one more map, which a path aggregation neck may take
 
 
 class _Spec(msgspec.Struct, frozen=True, tag=str.lower, forbid_unknown_fields=True):
@@ -79,7 +80,7 @@ class Graph(_Spec, frozen=True):
 
 class TimmBackbone(_Spec, frozen=True):
     name: str
-    indices: tuple[int, ...]  # timm's numbers for the maps at strides 8, 16 and 32
+    indices: tuple[int, ...]  # timm's numbers for the maps at strides 8, 16 and 32, after any at stride 4
     channels: tuple[int, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]

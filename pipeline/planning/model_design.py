@@ -37,7 +37,7 @@ def named_architecture(model: ModelConfig, with_anchors: bool = False) -> Archit
     if model.name.startswith(TIMM_PREFIX):
         from pipeline.model.backbone import describe_timm  # timm takes seconds to import.
 
-        described = describe_timm(model.name.removeprefix(TIMM_PREFIX), model.input_size)
+        described = describe_timm(model.name.removeprefix(TIMM_PREFIX), model.input_size, with_detail=anchor_free)
         return _on_backbone(*described, anchor_free, model.width)
     architecture, _ = split_layers(darknet_layers(model.name))
     if model.head != "anchor-free":

@@ -89,3 +89,15 @@ def test_anchors_find_the_clusters_in_input_pixels():
 )
 def test_classes_match_by_name_or_by_order_if_they_have_none(dataset, expected):
     assert paired_classes(["cat", "sofa", "potted plant"], dataset.split(",")) == expected
+
+
+@given(st.integers(0, 999))
+def test_a_mosaic_on_objects_shows_a_small_one_from_each_image_whole(seed):
+    rng, pixels = np.random.default_rng(seed), np.zeros((128, 160, 3), np.uint8)
+    places = rng.uniform(0, 1, (4, 1, 2)) * (148, 116)
+    sources = [
+        LabelledPicture(load_picture(pixels), np.hstack([at, at + 12]), np.array([n])) for n, at in enumerate(places)
+    ]
+    augmenter = Augmenter(AugmentConfig(mosaic_on_objects=True, scale=0), "letterbox")
+    corners, classes = augmenter.draw(np.empty_like(pixels), sources, rng)
+    assert list(classes) == [0, 1, 2, 3] and corners[:, 2:] - corners[:, :2] == pytest.approx(12, abs=1.5)

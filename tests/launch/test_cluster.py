@@ -98,9 +98,9 @@ def test_a_slurm_job_is_signalled_requeues_resumes_and_is_evaluated(shards, tmp_
     submit = [*MAKE, "submit", "NODES=2", "RECIPE=quick", f"ARGS={settings}", "SBATCH_ARGS=--partition=test --time=30"]
     script = ROOT / "tests/launch/signal_slurm_job.sh"
     run([real_data("tools/with-slurm"), "bash", script, run_dir, *submit])
-    log = (run_dir / "logs/slurm-train-1.log").read_text()
+    log, eval_log = (next(run_dir.glob(f"logs/slurm-{job}-*.log")).read_text() for job in ("train", "eval"))
     step = log.partition("Stopped at step ")[2].partition(".")[0]
-    assert log.count("2 ranks") == 2 and "Requeuing job 1" in log and f"Resuming from step {step}." in log
+    assert log.count("2 ranks") == 2 and "Requeuing job" in log and f"Resuming from step {step}." in log
     assert logged_steps(run_dir) == list(range(10, 301, 10))
     assert (run_dir / "eval/step-100/metrics.json").stat().st_mtime < (run_dir / "metrics.jsonl").stat().st_mtime
-    assert result_of(run_dir, 300)["AP"] > 0 and "Best: AP" in (run_dir / "logs/slurm-eval-2.log").read_text()
+    assert result_of(run_dir, 300)["AP"] > 0 and "Best: AP" in eval_log

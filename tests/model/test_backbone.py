@@ -1,5 +1,6 @@
 import pytest
 import torch
+from msgspec.structs import replace
 
 from pipeline.config.schema import ModelConfig
 from pipeline.errors import UserError
@@ -38,6 +39,7 @@ def test_a_backbone_feeds_three_levels_and_folds_exactly(name, head):
     [
         ("resnet19", "Did you mean"),
         ("vit_tiny_patch16_224", "needs 8, 16 and 32"),
+        ("inception_v3", "padded convolutions"),
         ("hf-hub:a/b", "no model"),
         ("resnet18.x", "no weights"),
     ],
@@ -45,6 +47,17 @@ def test_a_backbone_feeds_three_levels_and_folds_exactly(name, head):
 def test_an_unusable_backbone_is_refused(name, message):
     with pytest.raises(UserError, match=message):
         on_timm(name, (224, 224))
+
+
+def test_the_light_neck_also_reads_the_map_at_stride_4():
+    network = Network(architecture := on_timm("mobilenetv3_small_050"), (128, 96)).eval()
+    maps = network.backbone([torch.rand(1, 3, 96, 128)])
+    assert [features.shape[3] for features in maps] == [32, 16, 8, 4]
+    assert not torch.equal(network.neck(maps)[0], network.neck([maps[0] + 1, *maps[1:]])[0])
+
+    backbone = architecture.backbone
+    without = replace(backbone, indices=backbone.indices[1:], channels=backbone.channels[1:])
+    assert Network(replace(architecture, backbone=without), (128, 96))(torch.rand(2, 3, 96, 128)).shape[1] == 252
 
 
 @pytest.mark.parametrize("head", ["anchors", "anchor-free"])
