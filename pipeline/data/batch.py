@@ -60,8 +60,8 @@ def pad_targets(labels: Sequence[Labels], device: torch.device) -> Targets:
         crowds[image, : crowd_counts[image]] = image_corners[~is_object]
     tensors = map(torch.from_numpy, (corners, class_indices, present, crowds))
     if device.type == "cuda":
-        return Targets(*(tensor.pin_memory().to(device, non_blocking=True) for tensor in tensors))
-    return Targets(*tensors)
+        tensors = map(Tensor.pin_memory, tensors)
+    return Targets(*(tensor.to(device, non_blocking=True) for tensor in tensors))
 
 
 def _padded_length(count: int) -> int:

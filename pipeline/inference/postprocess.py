@@ -1,8 +1,8 @@
 """From every prediction's scores to an image's detections."""
 
+import cv2
 import torch
 from torch import Tensor
-from torchvision.ops import nms
 
 MAX_CANDIDATES = 30_000  # A cap by count, never by the clock, so that results do not depend on the machine.
 
@@ -53,4 +53,6 @@ def _nms_by_class(corners: Tensor, scores: Tensor, classes: Tensor, iou: float) 
         return torch.zeros_like(classes)
     # Each class is moved to a region of its own. In float32 that would round the boxes of late classes.
     apart = corners.double() + classes[:, None] * (corners.max() - corners.min() + 1).double()
-    return nms(apart, scores.double(), iou)
+    apart[:, 2:] -= apart[:, :2]
+    # torchvision has the same NMS, but importing it takes as long as torch itself.
+    return torch.tensor(cv2.dnn.NMSBoxes(apart.numpy(), scores.float().numpy(), 0, iou), dtype=torch.int64)  # type: ignore[arg-type]

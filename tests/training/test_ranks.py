@@ -1,5 +1,6 @@
 """Real torchrun jobs."""
 
+import re
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from pipeline.model.darknet.parts import join_layers, split_layers
 from pipeline.model.specs import Dropout
 from pipeline.store.model_file import load_model, save_model
 from pipeline.tracking.metrics_log import read_rows
-from support import YOLOV3, assert_same_weights, logged_steps, micro_settings, run, torchrun, wait_for
+from support import MICRO_CFG, YOLOV3, assert_same_weights, logged_steps, micro_settings, run, torchrun, wait_for
 
 
 def test_batches_and_gradients_are_the_same_on_1_2_3_and_4_ranks(shards, tmp_path):
@@ -120,3 +121,22 @@ def test_a_run_goes_from_2_ranks_to_1_to_3_like_an_unbroken_one(model, shards, t
     assert (
         losses[1] == pytest.approx(losses[0], rel=1e-4) and len(set(losses[0])) == 10
     )  # So the batches were the same.
+
+
+def test_two_compiled_ranks_resume_and_match_eager_ones_over_sizes_and_micro_batches(shards, tmp_path):
+    def train(name, *more):
+        smooth = ["optimizer.name=sgd", "optimizer.lr=0.01", "train.precision=fp32", "model.name=plain.cfg"]
+        varied = ["augment.multi_scale=[48,64]", "augment.multi_scale_every_steps=1", "train.micro_batch_size=2"]
+        often = ["train.steps=6", "checkpoint.every_steps=3", "tracking.every_steps=1"]
+        settings = micro_settings(shards, name, *smooth, *varied, *often, *more)
+        return run(torchrun(2, "-m", "pipeline", "train", "quick", *settings)).stdout
+
+    # The compiler's dropout draws other numbers.
+    (tmp_path / "plain.cfg").write_text(re.sub(r"probability\s*=.*", "probability=0", MICRO_CFG.read_text()))
+    train("eager")
+    assert "Compiled in" in train("compiled", "train.compile=true")
+    shutil.copytree(tmp_path / "compiled", tmp_path / "resumed", ignore=shutil.ignore_patterns("step-6*", "last.*"))
+    assert "Resuming from step 3" in train("resumed", "train.compile=true")
+    assert_same_weights(tmp_path / "compiled", tmp_path / "resumed")
+    eager, compiled = (load_file(tmp_path / name / "models/last.safetensors") for name in ("eager", "compiled"))
+    torch.testing.assert_close(compiled, eager, rtol=1e-3, atol=1e-4)

@@ -1,4 +1,6 @@
 import copy
+import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -178,3 +180,27 @@ def test_a_step_never_reads_a_value_back(recipe, head, shards):
     with Recording():
         meter.add(trainer.train_step(batch, 1))
     assert "convolution_backward" in seen and not seen & waits
+
+
+@pytest.mark.parametrize(("recipe", "head"), [("quick", "anchors"), *LOSSES])
+def test_a_step_on_another_device_leaves_no_tensor_on_the_cpu(recipe, head, shards, monkeypatch):
+    """The meta device stands in for a GPU. It lacks autocast, and of fused kernels we only check the arguments."""
+    seen, mixed = set(), set()
+
+    class Checking(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
+            name = operation.overloadpacket.__name__
+            tensors = [leaf for leaf in tree_leaves([arguments, options]) if isinstance(leaf, torch.Tensor)]
+            seen.add(name)
+            if {tensor.device.type for tensor in tensors if tensor.ndim} == {"meta", "cpu"}:
+                mixed.add(name)
+            return None if name.startswith(("_fused", "_amp")) else operation(*arguments, **options or {})
+
+    monkeypatch.setattr(sys.modules["torch.optim.optimizer"], "_get_fused_kernels_supported_devices", lambda: ["meta"])
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    settings = "augment.multi_scale=[]", f"model.head={head}", "train.precision=fp32"
+    with Checking():
+        trainer, batch = on_a_fixed_batch(shards, *settings, recipe=recipe, device=torch.device("meta"))
+        terms = trainer.train_step(batch, 0)
+    assert "convolution_backward" in seen and not mixed
+    assert all(tensor.is_meta for tensor in (*terms.values(), *trainer.state.ema.weights.values()))
