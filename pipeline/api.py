@@ -15,6 +15,7 @@ from pipeline.config.load import as_overrides
 from pipeline.errors import TrainingFailed, UserError
 from pipeline.evaluation.evaluator import DataChoice, Evaluator
 from pipeline.evaluation.runs import RunEvaluator
+from pipeline.filesystem.urls import local_path
 from pipeline.inference.exporting import export_darknet, export_to_onnx
 from pipeline.launch.caller import run_for_caller
 from pipeline.launch.hosts import local_cluster
@@ -122,7 +123,9 @@ def evaluate(
     if path.is_dir() or not data:
         raise UserError(f"{path}: give a run without `out`, `split` and `classes`, or a model file with `data`.")
     chosen = DataChoice(str(data), split, classes or [])
-    return Evaluator.open(chosen, settings, plugins, device).score_and_review(path, Path(out) if out else None)
+    return Evaluator.open(chosen, settings, plugins, device).score_and_review(
+        path, local_path(out, "out") if out else None
+    )
 
 
 def export(
@@ -131,5 +134,5 @@ def export(
     """Write a model file as one ONNX file, or as a folder of Darknet's files. Gives `out`."""
     if format not in ("onnx", "darknet"):
         raise UserError(f"format cannot be '{format}'. Use onnx or darknet.")
-    (export_darknet if format == "darknet" else export_to_onnx)(Path(model), Path(out), plugins)
+    (export_darknet if format == "darknet" else export_to_onnx)(Path(model), local_path(out, "out"), plugins)
     return Path(out)

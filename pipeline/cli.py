@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, get_args
 
 from pipeline import __version__
 from pipeline.config.schema import DETECTOR_OPTIONS, Precision, Scorer, as_size
-from pipeline.filesystem.urls import with_secrets, without_secrets
+from pipeline.errors import UserError
+from pipeline.filesystem.urls import local_path, with_secrets, without_secrets
 
 if TYPE_CHECKING:
     from pipeline.launch.job import Request
@@ -105,12 +106,12 @@ def _parser() -> argparse.ArgumentParser:
     option("--free-port", action="store_true", help=argparse.SUPPRESS)
 
     option = command("shard", _shard, "write a labelled dataset as WebDataset shards")
-    option("source", type=Path, metavar="SOURCE", help="the dataset's folder, or a label file")
+    option("source", type=_path, metavar="SOURCE", help="the dataset's folder, or a label file")
     option("out", metavar="OUT", help="a folder, s3:// or gs://; gets a folder for each split, and a report")
-    option("--images", type=Path, metavar="DIR", help="the images' folder, if it is not in a usual place")
+    option("--images", type=_path, metavar="DIR", help="the images' folder, if it is not in a usual place")
 
     option = command("download", _download, "fetch, verify and shard COCO 2017 (20 GB)")
-    option("dataset", type=Path, metavar="DIR", help="gets the images and labels")
+    option("dataset", type=_path, metavar="DIR", help="gets the images and labels")
     option("out", metavar="OUT", help="gets the shards")
     option("--mirror", metavar="URL", help="a site with the same archives at the same paths")
 
@@ -119,11 +120,11 @@ def _parser() -> argparse.ArgumentParser:
     option("--dry-run", action="store_true", help="check and print the resolved config, and do nothing else")
 
     option = command("eval", _evaluate, "score a run's new models, or one model file")
-    option("target", type=Path, metavar="RUN|MODEL", help="a run folder, or a model file with --data")
+    option("target", type=_path, metavar="RUN|MODEL", help="a run folder, or a model file with --data")
     option("--data", metavar="DATA", help="a dataset or its shards; for a run, where its own data is now")
     option("--split", choices=["train", "val", "test"], help="of --data; by default val, or else test")
     option("--classes", default="", metavar="[a,b]|{a: b}", help="of --data: those to keep, or their new names")
-    option("--out", type=Path, metavar="DIR", help="gets the metrics, the detections, a report and labels to check")
+    option("--out", type=_path, metavar="DIR", help="gets the metrics, the detections, a report and labels to check")
     option("--watch", action="store_true", help="follow a live run until it has ended")
     option("--patience", type=float, default=60, metavar="S", help="seconds that --watch waits for a trainer (60)")
     option("--stand-by", action="store_true", help=argparse.SUPPRESS)
@@ -132,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     detector_options(option, conf=0.001)
 
     option = command("status", _status, "show runs side by side, with the settings in which they differ")
-    option("runs", type=Path, nargs="+", metavar="RUN")
+    option("runs", type=_path, nargs="+", metavar="RUN")
     option("--json", action="store_true", help="print a list with an object for each run")
 
     option = command("dashboard", _dashboard, "create the dashboard in a W&B project")
@@ -140,34 +141,34 @@ def _parser() -> argparse.ArgumentParser:
     option("--entity", help="a W&B user or team; by default your own")
 
     option = command("sync", _sync, "send W&B what it lacks of a run")
-    option("run", type=Path, metavar="RUN")
+    option("run", type=_path, metavar="RUN")
     option("--dry-run", action="store_true", help="count the rows and results, and send nothing")
 
     option = command("score", _score, "score a COCO results file from any detector")
-    option("labels", type=Path, metavar="GT.json")
-    option("detections", type=Path, metavar="DETECTIONS.json")
+    option("labels", type=_path, metavar="GT.json")
+    option("detections", type=_path, metavar="DETECTIONS.json")
     option("--json", action="store_true", help="print only the metrics.json object")
     option("--scorer", choices=get_args(Scorer), help="default hotcoco")
     option("--max-detections", type=int, metavar="N", help="for each image and class; by default to fit the labels")
 
     option = command("predict", _predict, "find and draw objects in images, folders and videos")
-    option("model", type=Path, metavar="MODEL")
-    option("inputs", type=Path, nargs="+", metavar="INPUT")
-    option("--out", type=Path, required=True, metavar="DIR", help="gets the drawings and detections.json")
+    option("model", type=_path, metavar="MODEL")
+    option("inputs", type=_path, nargs="+", metavar="INPUT")
+    option("--out", type=_path, required=True, metavar="DIR", help="gets the drawings and detections.json")
     option("--format", choices=["coco", "yolo", "voc"], help="also write DIR/dataset, for a labelling tool")
     option("--no-draw", action="store_false", dest="draw", help="write no drawings")
     detector_options(option, conf=0.25)
 
     option = command("import", _import, "make a model file from Darknet's files")
-    option("cfg", type=Path, metavar="CFG")
-    option("weights", type=Path, metavar="WEIGHTS")
-    option("out", type=Path, metavar="OUT", help="the .safetensors file to write")
-    option("--names", type=Path, metavar="FILE", help="class names, one a line")
+    option("cfg", type=_path, metavar="CFG")
+    option("weights", type=_path, metavar="WEIGHTS")
+    option("out", type=_path, metavar="OUT", help="the .safetensors file to write")
+    option("--names", type=_path, metavar="FILE", help="class names, one a line")
     option("--resize", choices=["stretch", "letterbox"], help="default stretch, unless the cfg has letter_box=1")
 
     option = command("export", _export, "write a model file as ONNX or as Darknet's files")
-    option("model", type=Path, metavar="MODEL")
-    option("out", type=Path, metavar="OUT", help="a file for onnx, and a folder for darknet")
+    option("model", type=_path, metavar="MODEL")
+    option("out", type=_path, metavar="OUT", help="a file for onnx, and a folder for darknet")
     option("--format", choices=["onnx", "darknet"], required=True)
     plugin_option(option)
 
@@ -176,6 +177,13 @@ def _parser() -> argparse.ArgumentParser:
     option("--size", type=_size, metavar="N|WxH", help="input size; by default the file's own, or 416")
     plugin_option(option)
     return parser
+
+
+def _path(text: str) -> Path:
+    try:
+        return local_path(text)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def _size(text: str) -> int | list[int]:

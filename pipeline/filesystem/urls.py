@@ -4,6 +4,9 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.errors import UserError
 
 HIDDEN = "_secret_"
 _SECRETS_VARIABLE = "YOLOV3_SECRET_ARGUMENTS"
@@ -12,6 +15,15 @@ _URL = r"[a-zA-Z][\w+.-]+://"
 
 def is_url(location: str) -> bool:
     return re.match(_URL, location) is not None
+
+
+def local_path(location: str | Path, key: str = "") -> Path:
+    """As a path, `s3://bucket` would quietly become a local folder named `s3:`."""
+    if is_url(str(location)):
+        raise UserError(
+            f"{key}{': ' * bool(key)}{without_secrets(str(location))} is a URL. Give a path on this machine."
+        )
+    return Path(location)
 
 
 def without_secrets(text: str) -> str:

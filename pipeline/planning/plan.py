@@ -18,7 +18,7 @@ from pipeline.data.shard_reader import ShardSet
 from pipeline.data.splits import dataset_name, open_splits, require_validation_boxes, with_shard_folders
 from pipeline.errors import UserError
 from pipeline.filesystem.files import file_sha256, fingerprint
-from pipeline.filesystem.urls import is_url
+from pipeline.filesystem.urls import is_url, local_path
 from pipeline.model import specs
 from pipeline.model.darknet.parts import has_darknet_form, join_layers
 from pipeline.model.names import describe, is_cfg
@@ -76,6 +76,11 @@ def _check_data_and_extras(config: Config) -> None:
     for key, path in (*sources, ("data.train", data.train), ("data.val", data.val)):
         if path and not is_url(path) and not Path(path).exists():
             raise UserError(f"{key}: there is no file or folder {path}. Check the path.")
+    paths = {"run.dir": config.run.dir, "data.cache_dir": data.cache_dir, "model.weights": config.model.weights}
+    if data.source == GENERATED_SCENES:
+        paths["data.shards_dir"] = data.shards_dir
+    for key, path in paths.items():
+        local_path(path, key)
     check_sinks(config.tracking)
     if config.augment.custom:
         import_object(config.augment.custom, "augment.custom")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pipeline.config.schema import GENERATED_SCENES, with_values
 from pipeline.errors import UserError
+from pipeline.filesystem.urls import local_path
 from pipeline.launch.clusters import find_cluster
 from pipeline.launch.job import Job, Request
 from pipeline.launch.supervisor import Supervisor
@@ -20,7 +21,7 @@ _CONNECT_SECONDS = 90
 
 
 def doctor(request: Request, hosts: str) -> int:
-    cluster, run_dir = find_cluster(request, hosts), Path(request.config.run.dir or "runs").absolute()
+    cluster, run_dir = find_cluster(request, hosts), local_path(request.config.run.dir or "runs", "run.dir").absolute()
     # On the file system that the run would be on. After a failure it stays, for its logs.
     scratch = Path(tempfile.mkdtemp(prefix="doctor-", dir=next(filter(Path.is_dir, (run_dir, *run_dir.parents)))))
     with redirect_stdout(io.StringIO()):  # the report on the dataset
