@@ -81,7 +81,8 @@ def _parser() -> argparse.ArgumentParser:
     option = command("run", _run, "shard, train and evaluate: here, over ssh or in a SLURM allocation")
     job_options(option)
     option("--hosts", default="", metavar="a,b", help="run the nodes there, over ssh")
-    option("--batch-job", help=argparse.SUPPRESS)
+    option("--batch-job", action="store_true", help=argparse.SUPPRESS)
+    option("--sbatch-args", default="", help=argparse.SUPPRESS)
 
     option = command("submit", _submit, "shard, then queue a SLURM job that trains and one that evaluates")
     job_options(option)
@@ -235,7 +236,7 @@ def _train(arguments: Arguments) -> int:
 def _run(arguments: Arguments) -> int:
     from pipeline.stages.run import run
 
-    return run(_request(arguments), arguments.hosts, arguments.batch_job)
+    return run(_request(arguments), arguments.hosts, arguments.sbatch_args if arguments.batch_job else None)
 
 
 def _submit(arguments: Arguments) -> None:

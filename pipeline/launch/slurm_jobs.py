@@ -33,7 +33,8 @@ def queue_training(job: Job, users: SbatchOptions) -> str:
     takes_whole_nodes = users.has("exclusive") or not (users.has("cores") or users.gpu_kind)
     options += ["--exclusive"] * (takes_whole_nodes and not users.has("exclusive"))
     counts = f"--nodes={f'{nodes.least}:{nodes.most}' if nodes else ''}", f"--gpus={'' if gpus is None else gpus}"
-    command = [*YOLOV3, "run", f"--batch-job={shlex.join(users.words)}", *counts, *job.training_arguments]
+    batch_job = "--batch-job", f"--sbatch-args={shlex.join(users.words)}"
+    command = [*YOLOV3, "run", *batch_job, *counts, *job.training_arguments]
     wishes = _training_wishes(users, takes_whole_nodes, has_gpus=bool(gpus or users.gpu_kind))
     return _queue(job, "train", [*options, *users.words], wishes, command)
 

@@ -51,5 +51,5 @@ def test_a_slurm_job_is_submitted(installed, shards, tmp_path):
     submit = [installed / "yolov3", "submit", "quick", "--nodes=2", *micro_settings(shards, tmp_path / "run")]
     then_wait = '"$@" && while [[ -n $(squeue -h) ]]; do sleep 0.2; done'
     run([real_data("tools/with-slurm"), "bash", "-c", then_wait, "bash", *submit])
-    assert "2 ranks" in (tmp_path / "run/logs/slurm-train-1.log").read_text()
+    assert "2 ranks" in next(tmp_path.glob("run/logs/slurm-train-*.log")).read_text()
     assert "AP" in result_of(tmp_path / "run", 12)
