@@ -148,6 +148,8 @@ for entry in arguments.datasets:
     for side in filter(race.runs, ["peer", *OUR_SIDES]):
         aps = ", ".join(f"{result['AP']:.3f}" for result in race.runs(side))
         print(f"  {side}: AP {race.mean(side):.3f} ({aps}) in {race.mean(side, 'seconds'):.0f} s")
-    for side in [side for side in ("half", "full") if (arguments.out / f"{race.dataset.name}-{side}-0").exists()][-1:]:
-        race.time_prediction(side)
+    for side in ("full", "half"):
+        if (arguments.out / f"{race.dataset.name}-{side}-0").exists():
+            race.time_prediction(side)
+            break
 plot(races, arguments.out / "time-to-ap.png")

@@ -84,7 +84,7 @@ def _evaluator_gpu(job: Job, users: SbatchOptions) -> str | None:
 
 
 def _queue_evaluator(job: Job, name: str, users: SbatchOptions, options: list[str], command: list[str]) -> str:
-    gpu = [f"--gres={kind}:1" for kind in [_evaluator_gpu(job, users)] if kind]
+    gpu = [f"--gres={kind}:1"] if (kind := _evaluator_gpu(job, users)) else []
     wishes = [[f"--cpus-per-task={cores}", f"--mem={gigabytes}G"] for cores, gigabytes in _CORES_AND_GIGABYTES]
     return _queue(job, name, [*users.common, "--nodes=1", "--ntasks=1", *gpu, *options], wishes, command)
 

@@ -8,6 +8,7 @@ from pipeline.errors import UserError
 from pipeline.planning.choices import Machine
 from pipeline.planning.plan import plan_run
 from pipeline.process.allocator import keep_freed_memory
+from pipeline.process.exits import as_message
 from pipeline.process.signals import exit_with_parents
 from pipeline.runtime.contract import CONNECTED_FILE
 from pipeline.runtime.distributed import join_world
@@ -34,7 +35,7 @@ def examine(config: Config, recipe: str) -> None:
             try:
                 logger.info(f"ok      {name:12}{check()}")
             except (UserError, OSError) as error:
-                logger.info(f"FAILED  {name:12}{error}")
+                logger.info(f"FAILED  {name:12}{as_message(error)}")
                 failed.append(name)
             if check == checkup.all_reduce:
                 with suppress(OSError):  # The next check is of the folder.

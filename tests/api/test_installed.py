@@ -1,14 +1,13 @@
 """The package as pip installs it, used outside the checkout."""
 
 import os
-import shutil
 import site
 import sys
 from pathlib import Path
 
 import pytest
 
-from support import ROOT, micro_overrides, micro_settings, real_data, result_of, run
+from support import ROOT, micro_overrides, micro_settings, needs, real_data, result_of, run
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +45,7 @@ def test_two_nodes_train_from_the_command_and_from_a_script(installed, shards, t
     assert Path(location).is_relative_to(installed.parent) and finished == "True"
 
 
-@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("slurmd"), reason="needs root and SLURM")
+@needs("slurmd")
 def test_a_slurm_job_is_submitted(installed, shards, tmp_path):
     submit = [installed / "yolov3", "submit", "quick", "--nodes=2", *micro_settings(shards, tmp_path / "run")]
     then_wait = '"$@" && while [[ -n $(squeue -h) ]]; do sleep 0.2; done'
