@@ -65,6 +65,26 @@ def converted(dataset: Path, folder: Path) -> Path:
     return folder / "data.yaml"
 
 
+def scores(dataset: Path, folder: Path) -> dict:
+    """What the peer's run in this folder found in the `converted` validation images, by our scorer."""
+    from pipeline.evaluation.scene import Detection, Scene
+    from pipeline.evaluation.scoring import score_scene
+    from timing import validation_split
+
+    truth = validation_split(dataset).labels
+    found = [
+        Detection(
+            truth.images[row["image_id"]].image_id,
+            truth.category_ids[row["category_id"] - 1],
+            row["bbox"],
+            row["score"],
+        )
+        for row in json.loads((folder / "predictions.json").read_text())
+    ]
+    scored = score_scene(Scene.of(truth, found))
+    return {"AP": scored["AP"], "AP50": scored["AP50"]}
+
+
 def load(model: str, scratch: str):
     """With all the threads: by itself it would leave a core idle."""
     os.environ.update(YOLO_OFFLINE="true", YOLO_CONFIG_DIR=scratch)

@@ -13,10 +13,7 @@ from matplotlib.figure import Figure
 
 import peer
 from pipeline import Detector
-from pipeline.data.sources.recognise import read_splits
-from pipeline.evaluation.scene import Detection, Scene
-from pipeline.evaluation.scoring import score_scene
-from timing import Side, make_train, ratios, run, seconds, spread, take_turns
+from timing import Side, make_train, ratios, run, seconds, spread, take_turns, validation_split
 
 PEER_SIZE = 320
 CLOSE_MARGIN, SEEDS = 0.03, 3  # Two sides that are this close run this many seeds.
@@ -52,7 +49,7 @@ class Race:
 
     def time_prediction(self, side: str) -> None:
         """With the trained models, so that NMS has work to do."""
-        split = self._validation()
+        split = validation_split(self.dataset)
         photos = [str(split.image_dir / image.file_name) for image in split.labels.images[:64]]
         detector = Detector.load(self.out / f"{self.dataset.name}-{side}-0/models/last.safetensors")
         model = self.out / f"{self.dataset.name}-peer-0/weights/last.pt"
@@ -83,21 +80,7 @@ class Race:
         settings = {"imgsz": PEER_SIZE, "batch": 16, "epochs": self.epochs, "close_mosaic": 2, "seed": seed}
         data = peer.converted(self.dataset, self.out / f"{self.dataset.name}-yolo")
         command = peer.command("train", model=start, scratch=self.out, name=folder.name, data=data, **settings)
-        taken, truth = seconds(lambda: run(*command)), self._validation().labels
-        found = [
-            Detection(
-                truth.images[row["image_id"]].image_id,
-                truth.category_ids[row["category_id"] - 1],
-                row["bbox"],
-                row["score"],
-            )
-            for row in json.loads((folder / "predictions.json").read_text())
-        ]
-        scores = score_scene(Scene.of(truth, found))
-        return {"seconds": taken, "AP": scores["AP"], "AP50": scores["AP50"]}
-
-    def _validation(self):
-        return next(split for split in read_splits(self.dataset) if split.name == "val")
+        return {"seconds": seconds(lambda: run(*command))} | peer.scores(self.dataset, folder)
 
     def _record(self) -> dict:
         return json.loads(path.read_text()) if (path := self.out / "runs.json").exists() else {}

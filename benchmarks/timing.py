@@ -76,10 +76,14 @@ def shards_of(dataset: Path, scratch: Path) -> Path:
     return out
 
 
+def validation_split(dataset: Path):
+    return next(split for split in read_splits(dataset) if split.name == "val")
+
+
 def repeated(dataset: Path, scratch: Path, **counts: int) -> Path:
     """A dataset with so many images in each split, which are links to the validation images of the given one."""
     folder = scratch / "-".join(map(str, ["repeated", *counts.values()]))
-    source = next(split for split in read_splits(dataset) if split.name == "val")
+    source = validation_split(dataset)
     categories = [
         {"id": kind, "name": name} for kind, name in zip(source.labels.category_ids, source.labels.classes, strict=True)
     ]

@@ -1,30 +1,28 @@
-# YOLOv3 on Darknet-53 from scratch, for a dataset of COCO's size on GPUs.
+# Darknet-53 with YOLOv3's neck and the anchor-free head, from scratch, for a dataset of COCO's size on GPUs.
+# docs/benchmarks.md has the evidence for each choice.
 model:
-  name: yolov3
+  name: yolov3-spp
+  head: anchor-free
   size: 640
 augment:
   mixup: 0.5
-  mosaic_until: 0.95
+  mosaic_until: 0.9
   scale: 0.5
   multi_scale: [448, 832]
-loss:
-  classes: 1
 optimizer:
-  name: nesterov
-  lr: 0.01
-  weight_decay: 0.0005
-  clip_norm: 35
+  name: muon
+  lr: 0.005
+  weight_decay: 0.01  # The weights forget in 20,000 steps, about 11 epochs of COCO.
 schedule:
   name: cosine
   final: 0.05
 train:
-  epochs: 300
+  epochs: 100
   batch_size: null
   reference_batch: 64
 checkpoint:
   every_steps: 1000
 eval:
-  every_steps: 18000 # about ten epochs of COCO
   iou: 0.6
 tracking:
   every_steps: 50

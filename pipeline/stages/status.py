@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import textwrap
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -83,9 +82,8 @@ def _as_text(runs: list[Status], width: int) -> str:
         described = {name: run[name] and _score_text(run[name]) for name in ("latest", "best")}
         described |= {"network": run["network"], "parent": run["parent"]}
         details = {name: text for name, text in described.items() if text} | run["settings"]
-        lines += ["", *textwrap.wrap(run["run"], width)]
-        for name, value in details.items():
-            lines += textwrap.wrap(f"  {name}: {value}", width, subsequent_indent="    ")
+        # The terminal folds these lines, so that a path can still be copied whole.
+        lines += ["", run["run"], *(f"  {name}: {value}" for name, value in details.items())]
     return "\n".join(lines)
 
 
