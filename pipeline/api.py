@@ -3,7 +3,7 @@
 They leave the caller's process as it was: its signal handlers, its random generators and its logging.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +12,16 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeline.config.load import as_overrides
+from pipeline.deployment.exporting import OnnxOptions, export_darknet, export_onnx
 from pipeline.errors import TrainingFailed, UserError
 from pipeline.evaluation.evaluator import DataChoice, Evaluator
 from pipeline.evaluation.runs import RunEvaluator
 from pipeline.filesystem.urls import local_path
-from pipeline.inference.exporting import export_darknet, export_to_onnx
 from pipeline.launch.caller import run_for_caller
 from pipeline.launch.hosts import local_cluster
 from pipeline.launch.job import Job, Request
+from pipeline.store.model_card import model_path
+from pipeline.store.onnx_card import OnnxPrecision
 from pipeline.store.results import best_step
 from pipeline.store.run_folder import RunFolder
 from pipeline.tracking.metrics_log import Row, read_rows
@@ -109,7 +111,7 @@ def evaluate(
     `data.classes`, and `out` gets the metrics, the detections, a report and a list of labels to check.
     `settings` are those of the config's `eval` section, such as `conf`, `iou` and `size`.
     """
-    path = Path(target.path if isinstance(target, Run) else target)
+    path = model_path(target.path if isinstance(target, Run) else target)
     if not path.exists():
         raise UserError(f"{path}: no such run folder or model file. Check the path.")
     if path.is_dir() and not (out or split or classes):
@@ -129,10 +131,29 @@ def evaluate(
 
 
 def export(
-    model: str | Path, out: str | Path, *, format: Literal["onnx", "darknet"] = "onnx", plugins: Collection[str] = ()
+    model: str | Path,
+    out: str | Path,
+    *,
+    format: Literal["onnx", "darknet"] = "onnx",
+    size: int | Sequence[int] | None = None,
+    precision: OnnxPrecision = "fp32",
+    data: str | Path | None = None,
+    end_to_end: bool = False,
+    plugins: Collection[str] = (),
+    **thresholds: float,
 ) -> Path:
-    """Write a model file as one ONNX file, or as a folder of Darknet's files. Gives `out`."""
-    if format not in ("onnx", "darknet"):
+    """Write a model file as one ONNX file, or as a folder of Darknet's files. Gives `out`.
+
+    `precision` is fp32, fp16 or int8. `data` calibrates int8, and the file's AP on it is logged beside the model's.
+    With `end_to_end` the graph resizes and does NMS too, under the `thresholds` conf, iou and max_detections.
+    """
+    options = OnnxOptions(precision, str(data or ""), end_to_end, thresholds)
+    if format == "onnx":
+        export_onnx(model_path(model), local_path(out, "out"), size, plugins, options)
+    elif format != "darknet":
         raise UserError(f"format cannot be '{format}'. Use onnx or darknet.")
-    (export_darknet if format == "darknet" else export_to_onnx)(Path(model), local_path(out, "out"), plugins)
+    elif options != OnnxOptions():
+        raise UserError("Darknet's files hold only the network, in fp32. Leave out all but the size, or choose onnx.")
+    else:
+        export_darknet(model_path(model), local_path(out, "out"), size, plugins)
     return Path(out)

@@ -121,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--dry-run", action="store_true", help="check and print the resolved config, and do nothing else")
 
     option = command("eval", _evaluate, "score a run's new models, or one model file")
-    option("target", type=_path, metavar="RUN|MODEL", help="a run folder, or a model file with --data")
+    option("target", metavar="RUN|MODEL", help="a run folder, or a model file with --data")
     option("--data", metavar="DATA", help="a dataset or its shards; for a run, where its own data is now")
     option("--split", choices=["train", "val", "test"], help="of --data; by default val, or else test")
     option("--classes", default="", metavar="[a,b]|{a: b}", help="of --data: those to keep, or their new names")
@@ -153,9 +153,9 @@ def _parser() -> argparse.ArgumentParser:
     option("--max-detections", type=int, metavar="N", help="for each image and class; by default to fit the labels")
 
     option = command("predict", _predict, "find and draw objects in images, folders and videos")
-    option("model", type=_path, metavar="MODEL")
+    option("model", metavar="MODEL", help="a model file, one of our ONNX files, or a name such as darknet/yolov3")
     option("inputs", type=_path, nargs="+", metavar="INPUT")
-    option("--out", type=_path, required=True, metavar="DIR", help="gets the drawings and detections.json")
+    option("--out", type=_path, metavar="DIR", help="gets the drawings and detections.json; by default predictions-N")
     option("--format", choices=["coco", "yolo", "voc"], help="also write DIR/dataset, for a labelling tool")
     option("--no-draw", action="store_false", dest="draw", help="write no drawings")
     detector_options(option, conf=0.25)
@@ -168,9 +168,16 @@ def _parser() -> argparse.ArgumentParser:
     option("--resize", choices=["stretch", "letterbox"], help="default stretch, unless the cfg has letter_box=1")
 
     option = command("export", _export, "write a model file as ONNX or as Darknet's files")
-    option("model", type=_path, metavar="MODEL")
+    option("model", metavar="MODEL")
     option("out", type=_path, metavar="OUT", help="a file for onnx, and a folder for darknet")
     option("--format", choices=["onnx", "darknet"], required=True)
+    option("--size", type=_size, metavar="N|WxH", help="input size; by default the model's own")
+    option("--precision", choices=["fp32", "fp16", "int8"], help="onnx: default fp32; int8 needs --data")
+    option("--data", metavar="DATA", help="onnx: a dataset or its shards, to calibrate int8 and to score the file on")
+    option("--end-to-end", action="store_true", help="onnx: put resizing, tiles and NMS inside the graph")
+    option("--conf", type=float, metavar="C", help="end to end: least score of a detection (default 0.25)")
+    option("--iou", type=float, metavar="T", help="end to end: overlap above which NMS drops a box (default 0.45)")
+    option("--max-detections", type=int, metavar="N", help="end to end: most detections in an image")
     plugin_option(option)
 
     option = command("summary", _summary, "list a network's layers, parameters and FLOPs")
@@ -318,11 +325,10 @@ def _import(arguments: Arguments) -> None:
 
 
 def _export(arguments: Arguments) -> None:
-    from pipeline.inference.exporting import export_darknet, export_to_onnx
+    from pipeline.api import export
 
-    (export_darknet if arguments.format == "darknet" else export_to_onnx)(
-        arguments.model, arguments.out, arguments.plugins
-    )
+    options = "format", "size", "precision", "data", "end_to_end", "conf", "iou", "max_detections", "plugins"
+    export(arguments.model, arguments.out, **_given(arguments, *options))
 
 
 def _summary(arguments: Arguments) -> None:

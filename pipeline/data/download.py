@@ -59,28 +59,27 @@ def fetch(archive: Archive, site: str, dataset: Path) -> None:
     """Make `dataset/<archive.folder>`, unless it is there. It appears only when it is whole."""
     if (dataset / archive.folder).is_dir():
         return
-    url, download = f"{site.rstrip('/')}/{archive.path}", dataset / f"{PurePosixPath(archive.path).name}.part"
+    url, part = f"{site.rstrip('/')}/{archive.path}", dataset / f"{PurePosixPath(archive.path).name}.part"
     dataset.mkdir(parents=True, exist_ok=True)
-    logger.info(f"Fetching {without_secrets(url)} ({archive.bytes / 1e9:.1f} GB)")
-    _download(url, download, archive.bytes)
-    if file_sha256(download) != archive.sha256:
-        download.unlink()
+    download(url, part, archive.bytes, "Check the network. The same command goes on from there.")
+    if file_sha256(part) != archive.sha256:
+        part.unlink()
         raise UserError(
             f"{without_secrets(url)} arrived with the wrong SHA-256, and was deleted. Try again, or use a mirror."
         )
-    _unpack(download, archive, dataset)
-    download.unlink()
+    _unpack(part, archive, dataset)
+    part.unlink()
 
 
-def _download(url: str, path: Path, size: int) -> None:
+def download(url: str, path: Path, size: int, remedy: str) -> None:
+    """Add to the file until it has this size."""
+    logger.info(f"Fetching {without_secrets(url)} ({size / 1e6:,.1f} MB)")
     path.touch()
     most, failures, cause = path.stat().st_size, 0, "the file ends early"
     while path.stat().st_size < size:
         if failures == _TRIES_WITHOUT_PROGRESS:
-            raise UserError(
-                without_secrets(f"{url} could not be fetched: {cause}. Check the network. The same command goes on ")
-                + f"from byte {path.stat().st_size:,}."
-            )
+            failure = without_secrets(f"{url} could not be fetched from byte {path.stat().st_size:,}: {cause}")
+            raise UserError(f"{failure}. {remedy}")
         time.sleep(failures**2 / 4)
         try:
             _append_rest(url, path, size)

@@ -98,6 +98,14 @@ def open_for_evaluation(location: str, split: str | None = None) -> ShardSet:
     return shards
 
 
+def open_for_calibration(location: str) -> ShardSet:
+    """The training split, so that the images which are scored play no part. Without one, those that there are."""
+    try:
+        return open_for_evaluation(location, "train")
+    except UserError:
+        return open_for_evaluation(location)
+
+
 def reopen_validation(data: DataConfig, moved_to: str) -> ShardSet:
     """A run's validation images, from a new place: that of its split's shards, of all its shards or of its dataset."""
     if Folder(moved_to, data).has(MANIFEST):

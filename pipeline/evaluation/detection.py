@@ -19,6 +19,7 @@ from pipeline.inference.detector import Detector
 from pipeline.inference.results import coco_columns
 from pipeline.runtime.distributed import World
 from pipeline.runtime.terminal import with_bar
+from pipeline.store.onnx_card import is_onnx_file
 
 
 class DetectionTask(NamedTuple):
@@ -26,6 +27,7 @@ class DetectionTask(NamedTuple):
     shards: ShardSet
     settings: EvalConfig
     plugins: Collection[str]
+    device: str  # as it was asked for
 
 
 def detect_together(world: World, task: DetectionTask) -> Scene:
@@ -51,7 +53,9 @@ def _detect_shares(world: World, task: DetectionTask) -> Scene:
     def own_share() -> tuple[list[ImageLabels], np.ndarray]:
         options = {key: getattr(task.settings, key) for key in DETECTOR_OPTIONS}
         firsts = share(range(0, len(task.shards), task.settings.batch_size), world.rank, world.size)
-        detector = Detector.load(task.model, device=str(world.device), plugins=task.plugins, **options)
+        # ONNX Runtime may lack the GPU that torch has, which is no mistake unless it was asked for.
+        device = task.device if is_onnx_file(task.model) and world.size == 1 else str(world.device)
+        detector = Detector.load(task.model, device=device, plugins=task.plugins, **options)
         return _detect(detector, task.shards.part(slice(firsts.start, firsts.stop)), firsts.start)
 
     return _as_scene(world.on_each(own_share), task.shards)

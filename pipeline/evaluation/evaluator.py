@@ -21,7 +21,8 @@ from pipeline.evaluation.scene import Scene, detection_limit
 from pipeline.evaluation.scoring import score_scene
 from pipeline.filesystem.files import write_json
 from pipeline.store import results
-from pipeline.store.model_card import ModelCard, read_header
+from pipeline.store.model_card import Card, identify
+from pipeline.store.onnx_card import OnnxCard
 from pipeline.store.results import Result, as_text
 
 if TYPE_CHECKING:
@@ -73,24 +74,25 @@ class Evaluator:
 
     def score_and_review(self, model: Path, out: Path | None) -> Result:
         """`out` also gets a report, and a list of the labels that the model disagrees with."""
-        result, scene, shards = self._score(model, out, diagnose=True)
+        result, scene, shards, card = self._score(model, out, diagnose=True)
         if out:
             from pipeline.evaluation.report import write_model_report  # matplotlib is slow to import.
 
-            review = write_review(scene, shards, read_header(model).card.tones, out)
+            review = write_review(scene, shards, card.tones, out)
             write_model_report(model, str(self.shards.folder), result, review, out)
         return result
 
-    def _score(self, model: Path, out: Path | None, diagnose: bool) -> tuple[Result, Scene, ShardSet]:
+    def _score(self, model: Path, out: Path | None, diagnose: bool) -> tuple[Result, Scene, ShardSet, Card]:
         from pipeline.evaluation.detection import DetectionTask, detect_together
         from pipeline.runtime.distributed import World
         from pipeline.runtime.hardware import choose_device, choose_dtype, dtype_name
 
         settings, world = self.fitted_settings, self.world or World(choose_device(self.device))
-        measured, card = results.of_model(model) | self.conditions, read_header(model).card
-        measured["dtype"] = dtype_name(choose_dtype(settings.precision, world.device))
+        (card, sha256), dtype = identify(model), dtype_name(choose_dtype(settings.precision, world.device))
+        measured = results.of_hash(sha256) | self.conditions
+        measured["dtype"] = card.precision if isinstance(card, OnnxCard) else dtype
         shards, unshared = self._with_shared_classes(card)
-        scene = detect_together(world, DetectionTask(model, shards, settings, self.plugins))
+        scene = detect_together(world, DetectionTask(model, shards, settings, self.plugins, self.device))
         result = score_scene(scene, settings.scorer, settings.max_detections) | measured | unshared
         result["per_class"] |= {
             name: None for name in result.get("only_in_model", []) if name not in result["per_class"]
@@ -102,9 +104,9 @@ class Evaluator:
                 write_diagnosis(scene, shards, result["max_detections"], out, card.tones)
             write_json(out / results.METRICS, result)  # Last, since it marks the model as scored.
         logger.info(f"{model} on {len(shards):,} images: AP {as_text(result['AP'])}{results.interval_text(result)}")
-        return result, scene, shards
+        return result, scene, shards, card
 
-    def _with_shared_classes(self, card: ModelCard) -> tuple[ShardSet, Result]:
+    def _with_shared_classes(self, card: Card) -> tuple[ShardSet, Result]:
         """Also gives the names of the classes that only one side has."""
         names = self.shards.manifest.classes
         if not (paired := paired_classes(card.classes, names, card.category_ids, self.shards.manifest.category_ids)):

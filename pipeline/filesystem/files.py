@@ -17,6 +17,10 @@ MAX_SETTINGS_BYTES = 2**20
 STAGING_PREFIX = ".partial-"
 
 
+def cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "yolov3")
+
+
 def read_bytes(path: Path, max_bytes: int) -> bytes:
     if not path.is_file():
         raise UserError(f"{path}: no such file. Check the path.")

@@ -66,19 +66,29 @@ def fitted_size(size: Size, canvas: Size, resize: Resize) -> Size:
 def load_picture(
     source: ImageSource, canvas: Size | None = None, resize: Resize = "letterbox", tones: Tones = AS_STORED
 ) -> Picture:
-    """Decode to upright RGB. Given a canvas, halve the image for as long as it still fills its place there."""
+    """Decode to upright RGB. Given a canvas, halve the image for as long as it still fills its place there.
+
+    A JPEG is then decoded at a reduced size, which is faster and gives other pixels. Prediction gives no canvas.
+    """
     return load_reduced(source, lambda size: size if canvas is None else fitted_size(size, canvas, resize), tones)
 
 
 def load_reduced(source: ImageSource, needed: Callable[[Size], Size], tones: Tones = AS_STORED) -> Picture:
     """Decode to upright RGB, halved for as long as it keeps the size that is `needed` of the original's."""
     picture = load_channels(source, needed)
-    pixels = tones.to_rgb(picture.pixels)
-    # Bilinear resizing skips pixels beyond a factor of two, so halve first.
-    width, height = needed(picture.size)
-    while pixels.shape[1] >= 2 * width and pixels.shape[0] >= 2 * height:
-        pixels = cv2.resize(pixels, (pixels.shape[1] // 2, pixels.shape[0] // 2))
+    pixels = _halved(tones.to_rgb(picture.pixels), needed(picture.size))
     return Picture(pixels, picture.size, picture.orientation, picture.format)
+
+
+def resized(picture: Picture, size: Size) -> np.ndarray:
+    return cv2.resize(_halved(picture.pixels, size), size)
+
+
+def _halved(pixels: np.ndarray, least: Size) -> np.ndarray:
+    """Bilinear resizing skips pixels beyond a factor of two, so this comes first."""
+    while pixels.shape[1] >= 2 * least[0] and pixels.shape[0] >= 2 * least[1]:
+        pixels = cv2.resize(pixels, (pixels.shape[1] // 2, pixels.shape[0] // 2))
+    return pixels
 
 
 def load_channels(source: ImageSource, needed: Callable[[Size], Size]) -> Picture:
@@ -158,7 +168,15 @@ def _visible(origin: int, length: int, low: int, high: int, pixels: int) -> tupl
 
 def fit(picture: Picture, size: Size, resize: Resize) -> tuple[np.ndarray, Placement]:
     """The whole picture on a new canvas: centred between grey bars, or stretched."""
-    canvas = np.full((size[1], size[0], 3), PADDING, np.uint8)
     width, height = fitted_size(picture.size, size, resize)
     origin = (size[0] - width) // 2, (size[1] - height) // 2
-    return canvas, paste(picture, canvas, origin, (width, height), (0, 0, *size))
+    return on_canvas(resized(picture, (width, height)), picture.size, origin, size)
+
+
+def on_canvas(pixels: np.ndarray, original: Size, origin: tuple[int, int], size: Size) -> tuple[np.ndarray, Placement]:
+    """A new canvas with the top left of a resized image at `origin`, which may be outside it."""
+    canvas, (x, y) = np.full((size[1], size[0], 3), PADDING, np.uint8), origin
+    shown = pixels[max(0, -y) : size[1] - y, max(0, -x) : size[0] - x]
+    canvas[max(0, y) :, max(0, x) :][: shown.shape[0], : shown.shape[1]] = shown
+    scale = pixels.shape[1] / original[0], pixels.shape[0] / original[1]
+    return canvas, Placement(np.array(scale * 2), np.array(origin * 2))

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.config.schema import MAX_TILE_OVERLAP, MAX_TILE_SCALE
 from pipeline.errors import UserError
-from pipeline.imaging.images import PADDING, Picture, Placement, Region, Size, paste
+from pipeline.imaging.images import Region, Size
 
 MAX_TILES = 20_000
 
@@ -36,13 +36,6 @@ class Tiling(msgspec.Struct, frozen=True):
                 f"An image of {size[0]}x{size[1]} makes over {MAX_TILES:,} tiles. Use a larger size or a lower scale."
             )
         return [(left, top, right, bottom) for (top, bottom), (left, right) in itertools.product(down, across)]
-
-    def cut(self, picture: Picture, region: Region, tile: Size) -> tuple[np.ndarray, Placement]:
-        """A region of the scaled image at the top left of a new canvas."""
-        canvas = np.full((tile[1], tile[0], 3), PADDING, np.uint8)
-        left, top, right, bottom = region
-        window = 0, 0, right - left, bottom - top
-        return canvas, paste(picture, canvas, (-left, -top), self.scaled(picture.size), window)
 
     def _spans(self, length: int, side: int) -> list[tuple[int, int]]:
         spare = max(0, length - side)

@@ -10,12 +10,13 @@ from pipeline.imaging.images import Size
 from pipeline.model import specs
 from pipeline.model.blocks import ConvBlock, MaxPoolBlock
 from pipeline.model.network import Network, network_input
+from pipeline.runtime.hardware import has_bf16_instructions
 
 
 @torch.inference_mode()
 def use_cpu_kernels(network: Network, size: Size, dtype: torch.dtype) -> None:
     """Replace blocks in a network whose BatchNorm is folded."""
-    can_pack = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    can_pack = dtype == torch.bfloat16 and has_bf16_instructions() and _packing_works()
     for name, shape in _input_shapes(network, size, dtype).items():
         block = network.get_submodule(name)
         if isinstance(block, MaxPoolBlock):
@@ -25,6 +26,17 @@ def use_cpu_kernels(network: Network, size: Size, dtype: torch.dtype) -> None:
             network.set_submodule(
                 name, _PackedConv(block.conv, getattr(block.activation, "negative_slope", 0.0), shape)
             )
+
+
+def _packing_works() -> bool:
+    """Its operators are private, so any release of torch may change or drop them."""
+    conv, features = nn.Conv2d(8, 8, 3, padding=1, device="meta").to_empty(device="cpu"), torch.ones(1, 8, 4, 4)
+    conv.load_state_dict({"weight": torch.linspace(-1, 1, 576).view(8, 8, 3, 3), "bias": torch.ones(8)})
+    try:
+        packed = _PackedConv(conv, 0.1, list(features.shape))(features)
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+    return torch.allclose(packed, nn.functional.leaky_relu(conv(features), 0.1), atol=1e-3)
 
 
 def _input_shapes(network: Network, size: Size, dtype: torch.dtype) -> dict[str, list[int]]:

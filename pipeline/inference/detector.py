@@ -17,20 +17,24 @@ from pipeline.config.schema import MAX_DETECTIONS, Config, EvalConfig, ModelConf
 from pipeline.errors import UserError
 from pipeline.imaging import boxes
 from pipeline.imaging.drawing import draw_boxes
-from pipeline.imaging.images import ImageSource, Placement, Size, fit, load_picture, load_reduced
+from pipeline.imaging.images import ImageSource, Placement, Size, fit, load_picture, on_canvas, resized
 from pipeline.imaging.tiling import Tiling
 from pipeline.imaging.tones import AS_STORED, Tones
 from pipeline.inference.cpu_kernels import use_cpu_kernels
 from pipeline.inference.cuda_graphs import GraphedPredict, Predict
 from pipeline.inference.media import VideoFrame, images_in
 from pipeline.inference.merging import Found, merge_tiles
+from pipeline.inference.onnx_runtime import open_session, session_predict, traced_predict
 from pipeline.inference.postprocess import Selected, select_detections
 from pipeline.inference.predictor import Predictor
+from pipeline.model.network import Network
 from pipeline.model.shapes import check_size
+from pipeline.model.specs import CustomBackbone
 from pipeline.runtime.hardware import choose_device, choose_dtype
 from pipeline.runtime.parallel import map_ahead, usable_cores
-from pipeline.store.model_card import ModelCard
+from pipeline.store.model_card import Card, ModelCard, model_path
 from pipeline.store.model_file import load_model
+from pipeline.store.onnx_card import OnnxCard, is_onnx_file, read_onnx
 
 _GPU_DECODING_THREADS = 8
 
@@ -70,7 +74,7 @@ class Prepared:
 
 @dataclass
 class Detector:
-    card: ModelCard
+    card: Card
     predict: Predict  # as `Predictor.predict`
     conf: float = 0.25
     iou: float = 0.45
@@ -100,21 +104,20 @@ class Detector:
         tile_overlap: float | None = None,
         plugins: Collection[str] = (),
     ) -> "Detector":
-        """Open a model file. `device` is auto, cpu, cuda or cuda:N; `precision` is auto, bf16, fp16 or fp32.
+        """Open a model file, one of our ONNX files, or a published model such as darknet/yolov3.
 
+        `device` is auto, cpu, cuda or cuda:N; `precision` is auto, bf16, fp16 or fp32.
         `size`, `tile_scale` and `tile_overlap` replace the model's own. A `tile_scale` of 0 takes images whole.
         `plugins` names the module of a custom backbone, which the file alone cannot have imported.
         """
+        file, options = model_path(path), (conf, iou, max_detections, batch_size)
+        if is_onnx_file(file):
+            return _load_onnx(file, str(device), precision, (size, tile_scale, tile_overlap), options)
         chosen = choose_device(str(device))
         dtype = choose_dtype(precision, chosen)
-        card, network = load_model(Path(path), plugins)
-        card = _overridden(card, size, tile_scale, tile_overlap)
-        predict: Predict = Predictor(network, card.size, chosen, dtype).predict
-        if chosen.type == "cuda":
-            predict = GraphedPredict(predict, chosen)
-        else:
-            use_cpu_kernels(network, card.size, dtype)
-        return cls(card, predict, conf, iou, max_detections, batch_size)
+        card, network = load_model(file, plugins)
+        card = overridden(card, size, tile_scale, tile_overlap)
+        return cls(card, _fastest_predict(network, card.size, chosen, dtype), *options)
 
     @property
     def classes(self) -> list[str]:
@@ -154,14 +157,17 @@ class Detector:
     def prepare(self, source: ImageSource | VideoFrame) -> Prepared:
         if isinstance(source, VideoFrame):
             return dataclasses.replace(self.prepare(source.pixels), file=source.file, frame=source.number)
-        file = Path(source) if isinstance(source, str | Path) else None
-        size, tiling = self.card.size, self.card.tiling
+        return self.prepare_image(source, Path(source) if isinstance(source, str | Path) else None)
+
+    def prepare_image(self, source: ImageSource, file: Path | None) -> Prepared:
+        """Every kind of source is first decoded whole, so that all give the same boxes."""
+        picture, size, tiling = load_picture(source, tones=self.card.tones), self.card.size, self.card.tiling
         if tiling is None:
-            picture = load_picture(source, size, self.card.resize, self.card.tones)
             return Prepared([fit(picture, size, self.card.resize)], 1, picture.size, file)
-        picture = load_reduced(source, tiling.scaled, self.card.tones)
-        regions = tiling.regions(picture.size, size)
-        return Prepared((tiling.cut(picture, region, size) for region in regions), len(regions), picture.size, file)
+        original, regions = picture.size, tiling.regions(picture.size, size)
+        pixels = resized(picture, tiling.scaled(original))
+        tiles = (on_canvas(pixels, original, (-left, -top), size) for left, top, _, _ in regions)
+        return Prepared(tiles, len(regions), original, file)
 
     def detect(self, images: Iterable[Prepared]) -> Iterator[Detections]:
         canvases = ((image, *canvas) for image in images for canvas in image.canvases)
@@ -178,11 +184,13 @@ class Detector:
                 )
                 parts.append(_in_original(selected, placement, regions[-1]))
                 if len(parts) == image.count:
-                    yield self._joined(image, parts, np.array(regions))
+                    found = parts[0]
+                    if len(parts) > 1:
+                        found = merge_tiles(parts, np.array(regions), self.iou, self.max_detections)
+                    yield self._detections(image, found)
                     parts, regions = [], []
 
-    def _joined(self, image: Prepared, parts: list[Found], regions: np.ndarray) -> Detections:
-        found = parts[0] if len(parts) == 1 else merge_tiles(parts, regions, self.iou, self.max_detections)
+    def _detections(self, image: Prepared, found: Found) -> Detections:
         names = [self.classes[index] for index in found.classes.tolist()]
         origin = image.file, image.frame, image.original_size, self.card.tones
         return Detections(found.corners.astype(np.float32), found.scores, found.classes, names, *origin)
@@ -199,14 +207,41 @@ def _is_one_source(source: object) -> bool:
     return isinstance(source, ImageSource) and getattr(source, "ndim", 3) != 4
 
 
-def _overridden(
-    card: ModelCard, size: int | Sequence[int] | None, scale: float | None, overlap: float | None
-) -> ModelCard:
+def _fastest_predict(network: Network, size: Size, device: torch.device, dtype: torch.dtype) -> Predict:
+    predictor = Predictor(network, size, device, dtype)
+    if device.type == "cuda":
+        return GraphedPredict(predictor.predict, device)
+    # A trace follows one way through the code, and the user's own backbone may have several.
+    can_trace = dtype == torch.float32 and not isinstance(network.architecture.backbone, CustomBackbone)
+    if can_trace and (traced := traced_predict(predictor, size)):
+        return traced
+    use_cpu_kernels(network, size, dtype)
+    return predictor.predict
+
+
+def _load_onnx(file: Path, device: str, precision: Precision, overrides: tuple, options: tuple) -> Detector:
+    from pipeline.inference.end_to_end import EndToEndDetector, open_with_thresholds  # It builds on this module.
+
+    choose_device(device)
+    own, model = read_onnx(file)
+    card = overridden(own, *overrides)
+    if precision not in ("auto", own.precision) or card.size != own.size or (own.end_to_end and card != own):
+        fixed = "precision, size and tiles" if own.end_to_end else "precision and size"
+        raise UserError(f"The {fixed} of {file} are part of its graph. Leave them out, or export it again with them.")
+    if card.end_to_end:
+        return EndToEndDetector(card, open_with_thresholds(model, device), *options)
+    return Detector(card, session_predict(open_session(model.SerializeToString(), device)), *options)
+
+
+def overridden[Own: (ModelCard, OnnxCard)](
+    card: Own, size: int | Sequence[int] | None, scale: float | None = None, overlap: float | None = None
+) -> Own:
     sides = size if size is None or isinstance(size, int) else list(size)
     check_config(Config(eval=EvalConfig(size=sides, tile_scale=scale, tile_overlap=overlap)))
     if sides is not None:
         card = replace(card, size=as_size(sides))
-        check_size(card.architecture, card.size, "size")
+        if isinstance(card, ModelCard):
+            check_size(card.architecture, card.size, "size")
     own = card.tiling or Tiling(0, ModelConfig().tile_overlap)
     tiling = Tiling.of(own.scale if scale is None else scale, own.overlap if overlap is None else overlap)
     return replace(card, tiling=tiling)

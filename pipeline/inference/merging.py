@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.imaging import boxes
 
-_EDGE_SHARE = 0.01  # of a tile: a box that ends this close to its edge may go on beyond it
+EDGE_SHARE = 0.01  # of a tile: a box that ends this close to its edge may go on beyond it
 _OUTWARD = np.array([-1, -1, 1, 1])
 
 
@@ -25,7 +25,7 @@ def merge_tiles(found: list[Found], tiles: np.ndarray, iou: float, max_detection
     corners, scores, classes = (np.concatenate(column) for column in zip(*found, strict=True))
     seen = tiles.repeat([len(part.scores) for part in found], axis=0)
     whole_image = np.append(tiles[:, :2].min(axis=0), tiles[:, 2:].max(axis=0))
-    margin = _EDGE_SHARE * boxes.sizes(tiles).max()
+    margin = EDGE_SHARE * boxes.sizes(tiles).max()
 
     def cut_sides(index: int | slice) -> np.ndarray:
         return (abs(corners[index] - seen[index]) < margin) & (abs(seen[index] - whole_image) > margin)
@@ -38,9 +38,9 @@ def merge_tiles(found: list[Found], tiles: np.ndarray, iou: float, max_detection
         kept.append(best)
         while (same := _same_object(best, waiting, corners, classes, seen, iou)).any():
             twins, waiting = waiting[same], waiting[~same]
-            for twin in twins:
-                grows = cut_sides(best) & ((seen[twin] - seen[best]) * _OUTWARD > 0)
-                corners[best, grows], seen[best, grows] = corners[twin, grows], seen[twin, grows]
+            furthest = twins[(seen[twins] * _OUTWARD).argmax(axis=0)], np.arange(4)  # for each side
+            grows = cut_sides(best) & ((seen[furthest] - seen[best]) * _OUTWARD > 0)
+            corners[best, grows], seen[best, grows] = corners[furthest][grows], seen[furthest][grows]
     return Found(corners[kept], scores[kept], classes[kept])
 
 

@@ -1,6 +1,7 @@
 """From every prediction's scores to an image's detections."""
 
 import cv2
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,9 +21,8 @@ def select_detections(corners: Tensor, scores: Tensor, conf: float, iou: float, 
 
 
 def _candidates(corners: Tensor, scores: Tensor, conf: float) -> Selected:
-    likely = (scores.amax(dim=1) > conf).nonzero()[:, 0]
-    corners, scores = corners[likely], scores[likely]
-    predictions, classes = (scores > conf).nonzero(as_tuple=True)
+    """In NumPy, since torch would wake its threads, and they would then spin against those of ONNX Runtime."""
+    predictions, classes = map(torch.from_numpy, np.divmod(np.flatnonzero(scores.numpy() > conf), scores.shape[1]))
     return corners[predictions], scores[predictions, classes], classes
 
 

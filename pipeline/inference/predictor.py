@@ -21,7 +21,7 @@ class Predictor(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """From what `Network` takes to corners (images, predictions, 4) and scores (images, predictions, classes)."""
-        logits = self.network(images)
+        logits = self.network(images.to(self._dtype))
         corners, scores = self._decoder.decode(logits), self._decoder.scores(logits)
         return self._voting(corners, scores) if self._voting else corners, scores
 
@@ -29,3 +29,11 @@ class Predictor(nn.Module):
     def predict(self, canvases: Tensor) -> tuple[Tensor, Tensor]:
         """As `forward`, from uint8 (images, height, width, 3)."""
         return self(network_input(canvases, self._dtype))
+
+
+def difference(outputs: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) -> float:
+    """The largest one between two results of `predict`: in a score, or as a share of the extent of the boxes."""
+    extent = expected[0].abs().amax(dim=2, keepdim=True).clamp(min=expected[0].abs().median() * 2)
+    return float(
+        torch.maximum(((outputs[0] - expected[0]) / extent).abs().max(), (outputs[1] - expected[1]).abs().max())
+    )

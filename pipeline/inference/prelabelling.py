@@ -21,13 +21,13 @@ from pipeline.filesystem.files import atomic_write
 from pipeline.imaging.images import SUFFIXES
 from pipeline.inference.detector import Detections
 from pipeline.inference.results import coco_columns
-from pipeline.store.model_card import ModelCard
+from pipeline.store.model_card import Card
 
 Format = Literal["coco", "yolo", "voc"]
 
 
 class DatasetWriter:
-    def __init__(self, folder: Path, form: Format, card: ModelCard, spool: IO[bytes]) -> None:
+    def __init__(self, folder: Path, form: Format, card: Card, spool: IO[bytes]) -> None:
         self._folder, self._form, self._card = folder, form, card
         self._names = ["".join(filter(str.isprintable, " ".join(name.split()))) or "_" for name in card.classes]
         self._images = folder / ("JPEGImages" if form == "voc" else "images")
@@ -101,7 +101,7 @@ class DatasetWriter:
 
 
 @contextmanager
-def writing_dataset(folder: Path, form: Format, card: ModelCard) -> Iterator[DatasetWriter]:
+def writing_dataset(folder: Path, form: Format, card: Card) -> Iterator[DatasetWriter]:
     if folder.exists():
         raise UserError(
             f"{folder} is there already, and may hold labels that were corrected. Move it, or choose another --out."

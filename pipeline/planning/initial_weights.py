@@ -1,7 +1,5 @@
 """The weights that a new run starts from."""
 
-from pathlib import Path
-
 from torch import Tensor
 
 from pipeline.config.schema import ModelConfig
@@ -10,7 +8,7 @@ from pipeline.model import specs
 from pipeline.model.darknet.weights import covered_layers, read_weights
 from pipeline.model.names import darknet_layers
 from pipeline.model.network import Network
-from pipeline.store.model_card import is_model_file, read_header
+from pipeline.store.model_card import is_model_file, model_path, read_header
 from pipeline.store.model_file import load_model
 
 
@@ -26,7 +24,7 @@ def initialise(network: Network, model: ModelConfig, classes: list[str]) -> str:
         hint = " For a pretrained backbone, give model.weights or a timm/<name>." if model.pretrained else ""
         return f"Starting from random weights.{hint}"
 
-    path = Path(model.weights)
+    path = model_path(model.weights)
     if is_model_file(model.weights):
         _, parent = load_model(path, model.allowed_plugins)
         weights, loaded = parent.state_dict(), "the network in"
@@ -52,7 +50,7 @@ def initialise(network: Network, model: ModelConfig, classes: list[str]) -> str:
 
 def trained_classes(model: ModelConfig, classes: list[str]) -> dict[int, int]:
     """For each of the dataset's classes that the head in `model.weights` knows, its index there."""
-    path = Path(model.weights)
+    path = model_path(model.weights)
     if is_model_file(model.weights):
         return paired_classes(read_header(path).card.classes, classes)
     if not model.weights or model.head == "anchor-free":

@@ -10,6 +10,7 @@ from pipeline.model.names import is_cfg
 from pipeline.planning.choices import open_keys
 from pipeline.store.checkpoints import newest_checkpoint
 from pipeline.store.model_card import ModelCard, read_header
+from pipeline.store.published import is_published
 from pipeline.store.run_folder import RunFolder
 
 
@@ -23,7 +24,7 @@ def runs_with_missing_source(config: Config, stem: str) -> list[RunFolder]:
     """Newest first. A default folder's name has a hash of those files, so all that start with `stem` are looked at."""
     model = config.model
     paths = {"weights": model.weights, "name": model.name if is_cfg(model.name) else ""}
-    missing = {key: path for key, path in paths.items() if path and not Path(path).exists()}
+    missing = {key: path for key, path in paths.items() if path and not (is_published(path) or Path(path).exists())}
     if not missing:
         return []
     defaults = (folder for folder in Path(stem).parent.glob("*") if str(folder).startswith(f"{stem}-"))

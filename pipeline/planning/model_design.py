@@ -1,7 +1,6 @@
 """From the `model` settings and a dataset to the description of the network that is trained."""
 
 import math
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -22,7 +21,7 @@ from pipeline.model.names import darknet_layers, is_cfg
 from pipeline.model.shapes import check_sides, check_size, feature_shapes
 from pipeline.model.specs import AnchorFreeHead, AnchorHead, Architecture
 from pipeline.planning.initial_weights import trained_classes
-from pipeline.store.model_card import ModelCard, is_model_file, read_header
+from pipeline.store.model_card import ModelCard, is_model_file, model_path, read_header
 
 _COCO_CLASSES = 80
 _DARKNET_53_PARAMETERS, _DARKNET_53_WIDTH = 40e6, 128  # the width of YOLOv3's neck at stride 8
@@ -71,7 +70,7 @@ def checked_architecture(config: Config) -> Architecture:
     """The network as its source describes it, once the other settings are known to suit it."""
     model, loss = config.model, named_loss(config.loss.name)
     if is_model_file(model.weights):
-        architecture = read_header(Path(model.weights)).card.architecture
+        architecture = read_header(model_path(model.weights)).card.architecture
     else:
         architecture = named_architecture(model, with_anchors=bool(loss and loss.needs_anchors))
     check_size(architecture, model.input_size, "model.size")
@@ -88,7 +87,7 @@ def checked_architecture(config: Config) -> Architecture:
             raise UserError(
                 f"model.weights: Darknet weights do not fit {model.name}. Set model.name to their built-in or cfg."
             )
-        covered_layers(darknet_layers(model.name), model.input_size, Path(model.weights), backbone_suffices=True)
+        covered_layers(darknet_layers(model.name), model.input_size, model_path(model.weights), backbone_suffices=True)
     return architecture
 
 

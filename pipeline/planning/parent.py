@@ -1,14 +1,12 @@
 """What a run takes over from the model file that it trains on from. A value that the user gave stays."""
 
-from pathlib import Path
-
 from pipeline.config.schema import Config
 from pipeline.data.classes import shared_classes
 from pipeline.data.fitted_tones import WHITE
 from pipeline.imaging.tones import AS_STORED, FULL_RANGE
 from pipeline.model.names import name_of
 from pipeline.planning.choices import Choice, Choices
-from pipeline.store.model_card import is_model_file, read_header, require_plugin
+from pipeline.store.model_card import is_model_file, model_path, read_header, require_plugin
 
 # Of the recipe's rates. At the full ones, a trained model forgets more in the first steps than a short run restores.
 _PEAK_FOR_KNOWN_CLASSES, _PEAK_WITH_NEW_CLASSES = 0.1, 0.25
@@ -18,7 +16,7 @@ def inherited(config: Config, classes: list[str] | None = None) -> Choices:
     """The rate is among them once the dataset's `classes` are known."""
     if not is_model_file(config.model.weights):
         return {}
-    parent, reason = read_header(Path(config.model.weights)).card, "as in the parent model"
+    parent, reason = read_header(model_path(config.model.weights)).card, "as in the parent model"
     require_plugin(parent, config.model.allowed_plugins, config.model.weights)
     values: dict[str, object] = {"model.name": name_of(parent.architecture), "model.resize": parent.resize}
     if not config.augment.multi_scale:  # A range of sizes belongs with the recipe's own size.

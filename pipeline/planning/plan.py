@@ -27,7 +27,8 @@ from pipeline.planning.choices import CPU_MODEL, Choices, Machine, applied, chec
 from pipeline.planning.missing_source import resume_without_source, runs_with_missing_source
 from pipeline.planning.model_design import checked_architecture, design_model
 from pipeline.planning.parent import inherited
-from pipeline.store.model_card import ModelCard
+from pipeline.store.model_card import ModelCard, model_path, read_header
+from pipeline.store.published import is_published
 from pipeline.store.run_folder import RunFolder, content_name, identity
 from pipeline.tracking.sinks import check_sinks
 from pipeline.tracking.wandb_sink import sweep_trial
@@ -163,8 +164,10 @@ def _inputs(config: Config, train: ShardSet, val: ShardSet, network: specs.Archi
     digests = {}
     if is_cfg(config.model.name):
         digests["model.name"] = fingerprint(join_layers(network) if has_darknet_form(network) else network)
-    if config.model.weights:
-        digests["model.weights"] = file_sha256(Path(config.model.weights))
+    if weights := config.model.weights:
+        # Each machine converts a published model for itself, and safetensors orders its metadata at random.
+        path = model_path(weights)
+        digests["model.weights"] = read_header(path).sha256 if is_published(weights) else file_sha256(path)
     return _data_inputs(train, val) | {key: content_name(digest) for key, digest in digests.items()}
 
 

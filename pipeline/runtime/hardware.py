@@ -10,6 +10,7 @@ from pipeline.config.schema import Precision
 from pipeline.errors import UserError
 
 _OTHER_BUILD = "install a torch for an older CUDA: make setup TORCH_INDEX=https://download.pytorch.org/whl/cu126."
+_CPU_INFO = Path("/proc/cpuinfo")
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -74,7 +75,12 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
         # Ampere brought bf16, and Volta the tensor cores that make fp16 worth its scaler.
         return torch.bfloat16 if generation >= 8 else torch.float16 if generation == 7 else torch.float32
     # Emulated bf16 is slower than fp32.
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if has_bf16_instructions() else torch.float32
+
+
+def has_bf16_instructions() -> bool:
+    """The kernel says, since torch's own test is private."""
+    return _CPU_INFO.exists() and "avx512_bf16" in _CPU_INFO.read_text()
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -14,6 +14,7 @@ from pipeline.evaluation.runs import RunEvaluator, wait_for_run
 from pipeline.evaluation.table import scores_text
 from pipeline.process.allocator import keep_freed_memory
 from pipeline.runtime.contract import world_size
+from pipeline.store.model_card import model_path
 from pipeline.store.results import METRICS, Result, as_text, best_step
 from pipeline.store.run_folder import RunFolder
 
@@ -25,7 +26,7 @@ BELOW_MINIMUM = 3  # the exit status, so that a gate can tell a weak model from 
 
 @dataclass(frozen=True)
 class Options:
-    target: Path
+    target: str
     data: str | None
     split: str | None
     classes: str
@@ -61,7 +62,7 @@ def evaluate(options: Options) -> int:
 
 
 def _evaluate(options: Options, world: "World | None") -> int:
-    target = options.target
+    target = model_path(options.target)
     if options.watch:
         wait_for_run(RunFolder(target), options.patience)
     if not target.exists():

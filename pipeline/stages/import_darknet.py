@@ -5,12 +5,10 @@ from pathlib import Path
 from pipeline.errors import UserError
 from pipeline.filesystem.files import read_lines
 from pipeline.imaging.images import Resize
-from pipeline.model.darknet.cfg import read_cfg
+from pipeline.model.darknet.cfg import Cfg, read_cfg
 from pipeline.model.darknet.parts import split_layers
-from pipeline.model.darknet.weights import covered_layers, read_weights
-from pipeline.model.network import Network
-from pipeline.store.model_card import SUFFIX, ModelCard
-from pipeline.store.model_file import save_model
+from pipeline.store.model_card import SUFFIX
+from pipeline.store.model_file import save_darknet_model
 
 
 def import_darknet(cfg_file: Path, weights: Path, out: Path, names_file: Path | None, resize: Resize | None) -> None:
@@ -24,9 +22,6 @@ def import_darknet(cfg_file: Path, weights: Path, out: Path, names_file: Path | 
         raise UserError(
             f"{names_file} has {len(names)} names, and {cfg_file} has {count} classes. Give one name a line."
         )
-    layer_count = covered_layers(cfg.layers, cfg.size, weights)
-    network = Network(architecture, cfg.size)
-    network.load_state_dict(network.state_dict() | read_weights(cfg.layers, cfg.size, weights, layer_count))
-    card = ModelCard(architecture, names, list(range(count)), cfg.size, resize or cfg.resize)
-    save_model(out, card, network.state_dict())
-    print(f"Wrote {out}: {layer_count} layers, {count} classes, {card.resize} to {cfg.size[0]}x{cfg.size[1]}")
+    cfg = Cfg(cfg.layers, cfg.size, resize or cfg.resize)
+    save_darknet_model(out, cfg, weights, names, list(range(count)))
+    print(f"Wrote {out}: {len(cfg.layers)} layers, {count} classes, {cfg.resize} to {cfg.size[0]}x{cfg.size[1]}")

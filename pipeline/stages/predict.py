@@ -31,8 +31,9 @@ class _Result(NamedTuple):
     frame: np.ndarray | None = None
 
 
-def predict(detector: Detector, inputs: list[Path], out: Path, draws: bool, form: Format | None) -> int:
+def predict(detector: Detector, inputs: list[Path], out: Path | None, draws: bool, form: Format | None) -> int:
     """A file that cannot be read is named, the others are still done, and the exit status is then 1."""
+    out = out or next(path for number in itertools.count(1) if not (path := Path(f"predictions-{number}")).exists())
     targets = {source: target if draws else None for source, target in _targets(inputs, out).items()}
     videos = {source: targets.pop(source) for source in list(targets) if is_video(source)}
     unreadable: list[Path] = []

@@ -17,7 +17,7 @@ from pipeline.model.network import Network
 from pipeline.model.shapes import check_size, image_shape, kernel_weights, output_shapes
 from pipeline.planning.model_design import named_architecture
 from pipeline.runtime.terminal import table_text
-from pipeline.store.model_card import is_model_file, read_header, require_plugin
+from pipeline.store.model_card import is_model_file, model_path, read_header, require_plugin
 
 _DEFAULT_SIZE = (416, 416)
 
@@ -33,7 +33,7 @@ class _Row(NamedTuple):
 
 def summary(name: str, size: Size | None, plugins: list[str]) -> None:
     if is_model_file(name):
-        card = read_header(Path(name)).card
+        card = read_header(model_path(name)).card
         require_plugin(card, plugins, name)
         architecture, size = card.architecture, size or card.size
     else:

@@ -9,7 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from pipeline.config.plugins import module_of
 from pipeline.errors import UserError
-from pipeline.filesystem.files import require_version
+from pipeline.filesystem.files import file_sha256, require_version
+from pipeline.filesystem.urls import local_path
 from pipeline.imaging.images import Resize, Size
 from pipeline.imaging.tiling import Tiling
 from pipeline.imaging.tones import AS_STORED, Tones
@@ -17,6 +18,8 @@ from pipeline.model import specs
 from pipeline.model.darknet.parts import Origins
 from pipeline.model.shapes import check_size
 from pipeline.store import version_1
+from pipeline.store.onnx_card import OnnxCard, is_onnx_file, read_onnx
+from pipeline.store.published import is_published, published_model
 
 VERSION = 2
 SUFFIX = ".safetensors"
@@ -42,8 +45,24 @@ class Header(msgspec.Struct, frozen=True):
         return {"format": "pt", "version": str(VERSION), "sha256": self.sha256, **card}
 
 
+Card = ModelCard | OnnxCard
+
+
 def is_model_file(name: str) -> bool:
-    return name.lower().endswith(SUFFIX)
+    return name.lower().endswith(SUFFIX) or is_published(name)
+
+
+def model_path(name: str | Path) -> Path:
+    """A published model is fetched, if it is not in the cache yet."""
+    return published_model(str(name)) if is_published(str(name)) else local_path(name)
+
+
+def identify(path: Path) -> tuple[Card, str]:
+    """The card and the hash of a model file or an ONNX file."""
+    if is_onnx_file(path):
+        return read_onnx(path)[0], file_sha256(path)
+    header = read_header(path)
+    return header.card, header.sha256
 
 
 def require_plugin(card: ModelCard, plugins: Collection[str], origin: object) -> None:
@@ -67,6 +86,8 @@ def parse_card(fields: dict[str, Any], version: int) -> tuple[ModelCard, Origins
 def read_header(path: Path) -> Header:
     if not path.is_file():
         raise UserError(f"{path}: no such model file. Check the path.")
+    if is_onnx_file(path):
+        raise UserError(f"{path}: only eval, predict and Detector take an ONNX file. Name the {SUFFIX} file here.")
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}

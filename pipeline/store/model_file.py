@@ -12,7 +12,9 @@ from torch import Tensor
 
 from pipeline.errors import UserError
 from pipeline.filesystem.files import atomic_write
-from pipeline.model.darknet.parts import by_part
+from pipeline.model.darknet.cfg import Cfg
+from pipeline.model.darknet.parts import by_part, split_layers
+from pipeline.model.darknet.weights import covered_layers, read_weights
 from pipeline.model.network import Network
 from pipeline.store.model_card import Header, ModelCard, read_header, require_plugin
 
@@ -24,6 +26,14 @@ def save_model(path: Path, card: ModelCard, weights: dict[str, Tensor]) -> None:
     with atomic_write(path) as draft:
         # Written by us, not by `save_file`, so that it gets the usual permissions and a full disk is an OSError.
         draft.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+@torch.random.fork_rng(devices=[])
+def save_darknet_model(path: Path, cfg: Cfg, weights: Path, classes: list[str], category_ids: list[int]) -> None:
+    architecture, layer_count = split_layers(cfg.layers)[0], covered_layers(cfg.layers, cfg.size, weights)
+    network = Network(architecture, cfg.size)
+    network.load_state_dict(network.state_dict() | read_weights(cfg.layers, cfg.size, weights, layer_count))
+    save_model(path, ModelCard(architecture, classes, category_ids, cfg.size, cfg.resize), network.state_dict())
 
 
 @torch.random.fork_rng(devices=[])  # Building the network draws first weights.

@@ -39,7 +39,11 @@ def variant_name(measured: Result, own: Result) -> str:
 
 
 def of_model(model: Path) -> Result:
-    return {"version": VERSION, "model_sha256": read_header(model).sha256}
+    return of_hash(read_header(model).sha256)
+
+
+def of_hash(sha256: str) -> Result:
+    return {"version": VERSION, "model_sha256": sha256}
 
 
 def standing_result(folder: Path, wanted: Result) -> Result | None:

@@ -1,17 +1,15 @@
 """torch.compile for the step: one graph for the network and one for the loss at each input size."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from pipeline.data.batch import Targets
-from pipeline.filesystem.files import fingerprint, write_bytes
+from pipeline.filesystem.files import cache_dir, fingerprint, write_bytes
 from pipeline.loss.losses import Loss, Terms
 from pipeline.planning.plan import Plan
 from pipeline.runtime.distributed import World
@@ -57,7 +55,7 @@ def keeping_compiled_code(plan: Plan, world: World) -> Iterator[None]:
     It is not in the run folder, since resuming someone else's run must not run their code.
     """
     name = fingerprint([plan.card.architecture, plan.dataset.input_sizes, str(torch.__version__)])[:16]
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "yolov3", "compiled", name)
+    path = cache_dir() / "compiled" / name
     if world.is_main:
         logger.info("Compiling the network and the loss, which may take minutes. train.compile=false leaves that out.")
     start = time.monotonic()

@@ -1,0 +1,1 @@
+"""Model files in the forms that other programs run: ONNX and Darknet."""
