@@ -16,6 +16,7 @@ from pipeline.deployment.exporting import OnnxOptions, export_darknet, export_on
 from pipeline.errors import TrainingFailed, UserError
 from pipeline.evaluation.evaluator import DataChoice, Evaluator
 from pipeline.evaluation.runs import RunEvaluator
+from pipeline.filesystem.buckets import Place, place
 from pipeline.filesystem.urls import local_path
 from pipeline.launch.caller import run_for_caller
 from pipeline.launch.hosts import local_cluster
@@ -32,7 +33,7 @@ from pipeline.tracking.progress import ProgressDisplay
 class Run:
     """A run folder. Each property is read from it anew."""
 
-    path: Path
+    path: Place
 
     @property
     def history(self) -> list[Row]:
@@ -40,12 +41,12 @@ class Run:
         return read_rows(self._folder.metrics_file)
 
     @property
-    def best_model(self) -> Path:
+    def best_model(self) -> Place:
         """The model file with the highest validation AP."""
         return self._folder.model_file("best")
 
     @property
-    def last_model(self) -> Path:
+    def last_model(self) -> Place:
         return self._folder.model_file("last")
 
     @property
@@ -55,7 +56,7 @@ class Run:
 
     @property
     def _folder(self) -> RunFolder:
-        return RunFolder(Path(self.path))
+        return RunFolder(place(self.path))
 
 
 def train(
@@ -74,7 +75,7 @@ def train(
     request = Request.parse(str(recipe), as_overrides(overrides or {}), str(nodes), "" if gpus is None else str(gpus))
     cluster = local_cluster(request.nodes, request.gpus)
     job = Job.prepare(request, [host.gpus for host in cluster.hosts])
-    run, display = Run(job.plan.run.path.absolute()), None
+    run, display = Run(job.plan.run.path.resolve()), None
 
     def show_and_ask(row: Row) -> bool:
         nonlocal display
@@ -95,7 +96,7 @@ def train(
 
 
 def evaluate(
-    target: Run | str | Path,
+    target: Run | str | Place,
     data: str | Path | None = None,
     *,
     split: Literal["train", "val", "test"] | None = None,
@@ -131,8 +132,8 @@ def evaluate(
 
 
 def export(
-    model: str | Path,
-    out: str | Path,
+    model: str | Place,
+    out: str | Place,
     *,
     format: Literal["onnx", "darknet"] = "onnx",
     size: int | Sequence[int] | None = None,
@@ -141,7 +142,7 @@ def export(
     end_to_end: bool = False,
     plugins: Collection[str] = (),
     **thresholds: float,
-) -> Path:
+) -> Place:
     """Write a model file as one ONNX file, or as a folder of Darknet's files. Gives `out`.
 
     `precision` is fp32, fp16 or int8. `data` calibrates int8, and the file's AP on it is logged beside the model's.
@@ -149,11 +150,11 @@ def export(
     """
     options = OnnxOptions(precision, str(data or ""), end_to_end, thresholds)
     if format == "onnx":
-        export_onnx(model_path(model), local_path(out, "out"), size, plugins, options)
+        export_onnx(model_path(model), place(out, "out"), size, plugins, options)
     elif format != "darknet":
         raise UserError(f"format cannot be '{format}'. Use onnx or darknet.")
     elif options != OnnxOptions():
         raise UserError("Darknet's files hold only the network, in fp32. Leave out all but the size, or choose onnx.")
     else:
-        export_darknet(model_path(model), local_path(out, "out"), size, plugins)
-    return Path(out)
+        export_darknet(model_path(model), place(out, "out"), size, plugins)
+    return place(out)

@@ -98,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
 
     option = command("node", _node, "be one node of a job, under any other scheduler")
     option("overrides", nargs="*", default=[], metavar="RECIPE key=value")
-    option("--nodes", default="1", metavar="N", help="nodes in the job: a number, or least:most")
+    option("--nodes", metavar="N", help="nodes in the job: a number, or least:most (default 1)")
     option("--node-rank", type=int, metavar="N", help="this node's number; node 0 hosts the rendezvous")
     option("--endpoint", metavar="ADDRESS:PORT", help="node 0's IPv4 address, and a free port on it")
     option("--gpus", type=int, metavar="N", help="GPUs to use here; by default all")
@@ -134,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     detector_options(option, conf=0.001)
 
     option = command("status", _status, "show runs side by side, with the settings in which they differ")
-    option("runs", type=_path, nargs="+", metavar="RUN")
+    option("runs", nargs="+", metavar="RUN")
     option("--json", action="store_true", help="print a list with an object for each run")
 
     option = command("dashboard", _dashboard, "create the dashboard in a W&B project")
@@ -142,7 +142,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--entity", help="a W&B user or team; by default your own")
 
     option = command("sync", _sync, "send W&B what it lacks of a run")
-    option("run", type=_path, metavar="RUN")
+    option("run", metavar="RUN")
     option("--dry-run", action="store_true", help="count the rows and results, and send nothing")
 
     option = command("score", _score, "score a COCO results file from any detector")
@@ -169,7 +169,7 @@ def _parser() -> argparse.ArgumentParser:
 
     option = command("export", _export, "write a model file as ONNX or as Darknet's files")
     option("model", metavar="MODEL")
-    option("out", type=_path, metavar="OUT", help="a file for onnx, and a folder for darknet")
+    option("out", metavar="OUT", help="a file for onnx, and a folder for darknet")
     option("--format", choices=["onnx", "darknet"], required=True)
     option("--size", type=_size, metavar="N|WxH", help="input size; by default the model's own")
     option("--precision", choices=["fp32", "fp16", "int8"], help="onnx: default fp32; int8 needs --data")
@@ -297,10 +297,11 @@ def _dashboard(arguments: Arguments) -> None:
 
 
 def _sync(arguments: Arguments) -> None:
+    from pipeline.filesystem.buckets import place
     from pipeline.stages.wandb import sync
     from pipeline.store.run_folder import RunFolder
 
-    sync(RunFolder(arguments.run), arguments.dry_run)
+    sync(RunFolder(place(arguments.run)), arguments.dry_run)
 
 
 def _score(arguments: Arguments) -> None:

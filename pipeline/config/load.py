@@ -17,6 +17,7 @@ from pipeline.config.fields import as_written
 from pipeline.config.recorded import follow_move, refuse_code_in, upgraded
 from pipeline.config.schema import Config, sections, settings
 from pipeline.errors import UserError, near_match
+from pipeline.filesystem.buckets import Place, place
 from pipeline.filesystem.files import read_text
 from pipeline.filesystem.urls import without_secrets
 
@@ -103,7 +104,7 @@ def _with_texts(tree: dict[str, dict[str, Any]], change: Callable[[str], str]) -
     }
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Place) -> dict[str, Any]:
     try:
         content = OmegaConf.to_container(OmegaConf.create(read_text(path)))
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError, AssertionError) as error:
@@ -113,11 +114,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in content.items()}
 
 
-def _recipe_path(recipe: str) -> Path:
+def _recipe_path(recipe: str) -> Place:
     built_in = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
-    if recipe not in built_in and not Path(recipe).is_file():
+    if recipe not in built_in and not place(recipe).is_file():
         raise UserError(f"There is no recipe '{recipe}'. Name a YAML file, or one of {', '.join(built_in)}.")
-    return built_in.get(recipe, Path(recipe))
+    return built_in.get(recipe, place(recipe))
 
 
 def _dotted(recipe: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.config.plugins import module_of
 from pipeline.config.schema import Config
 from pipeline.errors import UserError
+from pipeline.filesystem.buckets import BucketPath, Place, place
 from pipeline.filesystem.urls import is_url
 
 # Version 1 recorded these as if they were given.
@@ -21,9 +22,9 @@ def upgraded(settings: dict[str, Any], provenance: object) -> dict[str, Any]:
     return _OLD_BEHAVIOUR | given
 
 
-def follow_move(config: Config, folder: Path, overridden: Collection[str]) -> None:
+def follow_move(config: Config, folder: Place, overridden: Collection[str]) -> None:
     """The run is where its config is, and its shards may have moved with it. Their content is checked later."""
-    has_moved = Path(config.run.dir).resolve() != folder.resolve()
+    has_moved = place(config.run.dir, "run.dir").resolve() != folder.resolve()
     if has_moved and "run.dir" not in overridden and (folder / "metrics.jsonl").exists():
         config.run.dir = str(folder)
     if "data.train" not in overridden:
@@ -32,23 +33,23 @@ def follow_move(config: Config, folder: Path, overridden: Collection[str]) -> No
         config.data.val = _moved(config.data.val, folder)
 
 
-def _moved(shards: str, run_dir: Path) -> str:
+def _moved(shards: str, run_dir: Place) -> str:
     """The longest end of a path that is gone, below any folder that holds the run."""
-    if not shards or is_url(shards) or Path(shards).exists():
+    if not shards or is_url(shards) or isinstance(run_dir, BucketPath) or Path(shards).exists():
         return shards
     parts, homes = Path(shards).parts, (run_dir.resolve(), *run_dir.resolve().parents)
     places = (home.joinpath(*parts[start:]) for start in range(1, len(parts) - 1) for home in homes)
-    return next((str(place) for place in places if (place / "manifest.json").is_file()), shards)
+    return next((str(found) for found in places if (found / "manifest.json").is_file()), shards)
 
 
-def lies_in(folder: Path, module: str) -> bool:
+def lies_in(folder: Place, module: str) -> bool:
     """Whether importing this, from the current folder, could run a file in `folder`."""
     parts = module.split(".")
     is_here = Path(parts[0]).exists() or any(Path().glob(f"{parts[0]}.*"))
-    return is_here and Path(*parts).resolve().is_relative_to(folder.resolve())
+    return is_here and isinstance(folder, Path) and Path(*parts).resolve().is_relative_to(folder.resolve())
 
 
-def refuse_code_in(folder: Path, config: Config, allowed: Collection[str]) -> None:
+def refuse_code_in(folder: Place, config: Config, allowed: Collection[str]) -> None:
     for module in {*map(module_of, config.import_paths), *config.model.plugins}.difference(allowed):
         if lies_in(folder, module):
             raise UserError(

@@ -90,7 +90,7 @@ class ModelConfig:
     background: int | None = setting(
         None, "The grey behind transparent pixels, or -1 to ignore transparency; by default from the data", -1, 255
     )
-    weights: str = setting("", "A model file to fine-tune, or Darknet weights for `model.name`")
+    weights: str = setting("", "A model file or `darknet/<name>` to fine-tune, or Darknet weights for `model.name`")
     plugins: list[str] = setting([], "Modules that the model file in `model.weights` may import", free=True)
     pretrained: bool | None = setting(
         None, "Download a timm backbone's weights; by default when its name has a tag, as `resnet18.a1_in1k` has"
@@ -231,7 +231,7 @@ class TrainConfig:
 
 @dataclass
 class RunConfig:
-    dir: str = setting("", "The run folder; by default `runs/<dataset>-<recipe>-<hash of the settings>`", free=True)
+    dir: str = setting("", "A folder, `s3://` or `gs://`; by default `runs/<dataset>-<recipe>-<hash>`", free=True)
     seed: int = setting(0, "Decides the first weights, the sample order and the augmentation", 0, 2**32 - 1)
     restarts: int = setting(5, "Most restarts after a worker or a node has died", 0, free=True)
     timeout_seconds: int = setting(

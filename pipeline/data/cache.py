@@ -2,6 +2,7 @@
 
 import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pipeline.filesystem.locks import locked
 
 CHUNK_BYTES = 4 * 2**20
 _CHUNK_NAME = re.compile(r"[0-9a-f]{64}-\d+\.chunk")
+_TOTAL = ".bytes"  # a running total, since counting the files for each new one would take ever longer
 _writing = threading.Lock()  # A lock file does not keep one process's threads apart.
 
 
@@ -22,6 +24,7 @@ class ChunkCache:
     max_bytes: int
     in_use: frozenset[str]  # hashes of the shards being read; other shards' chunks give way, oldest first
     is_full: bool = False
+    _spare: list[Path] | None = None  # the chunks that may give way, oldest last
 
     def read(self, source: Folder, shard: Shard, span: range) -> bytes:
         pieces = []
@@ -54,15 +57,32 @@ class ChunkCache:
 
     def _store(self, path: Path, chunk: bytes) -> None:
         with _writing, locked(self.folder / ".lock", wait=True):
-            chunks = {found: found.stat() for found in self.folder.iterdir() if _CHUNK_NAME.fullmatch(found.name)}
-            excess = (
-                sum(status.st_size for found, status in chunks.items() if found != path) + len(chunk) - self.max_bytes
-            )
-            for other in sorted(chunks, key=lambda found: chunks[found].st_mtime):
-                if excess > 0 and other.name[:64] not in self.in_use:
-                    other.unlink(missing_ok=True)
-                    excess -= chunks[other].st_size
-            self.is_full = excess > 0
+            if path.exists():
+                return
+            used = self._make_room(len(chunk))
+            self.is_full = used + len(chunk) > self.max_bytes
+            # The total goes first, so a kill can only leave it too high. The next count puts that right.
+            (self.folder / _TOTAL).write_text(str(used if self.is_full else used + len(chunk)))
             if not self.is_full:
                 (draft := self.folder / ".draft").write_bytes(chunk)
                 draft.replace(path)
+
+    def _make_room(self, size: int) -> int:
+        """Gives the bytes in use. A process counts the files only when it first finds no room."""
+        used = None
+        with suppress(FileNotFoundError, ValueError):
+            used = int((self.folder / _TOTAL).read_text())
+        if used is None or (used + size > self.max_bytes and self._spare is None):
+            used = self._count()
+        while used + size > self.max_bytes and self._spare:
+            with suppress(FileNotFoundError):
+                freed = (oldest := self._spare.pop()).stat().st_size
+                oldest.unlink()
+                used -= freed
+        return used
+
+    def _count(self) -> int:
+        chunks = {found: found.stat() for found in self.folder.iterdir() if _CHUNK_NAME.fullmatch(found.name)}
+        unused = (found for found in chunks if found.name[:64] not in self.in_use)
+        self._spare = sorted(unused, key=lambda found: -chunks[found].st_mtime)
+        return sum(status.st_size for status in chunks.values())

@@ -15,7 +15,8 @@ from pipeline.data.sources.layout import SPLITS
 from pipeline.data.sources.recognise import read_splits
 from pipeline.data.storage import Folder
 from pipeline.errors import UserError
-from pipeline.filesystem.files import atomic_write, remove_drafts
+from pipeline.filesystem.files import atomic_write
+from pipeline.filesystem.folders import remove_drafts
 from pipeline.filesystem.locks import locked
 from pipeline.runtime.terminal import with_bar
 

@@ -19,7 +19,7 @@ from pipeline.data.sources.joining import join
 from pipeline.data.sources.recognise import read_splits
 from pipeline.data.storage import Folder
 from pipeline.errors import UserError, did_you_mean
-from pipeline.filesystem.files import fingerprint
+from pipeline.filesystem.files import cache_dir, fingerprint
 from pipeline.filesystem.urls import is_url
 
 logger = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ def _sharded(data: DataConfig) -> Folder:
 def _training_splits(location: str, data: DataConfig, is_one_of_several: bool) -> list[Split]:
     source = Path(location)
     if location == GENERATED_SCENES:
-        source = Path(data.shards_dir, "scenes-source")
+        source = (cache_dir() if is_url(data.shards_dir) else Path(data.shards_dir)) / "scenes-source"
         if not source.exists():
             write_scenes(source, _SCENE_COUNTS)
     *splits, last = read_splits(source)

@@ -1,22 +1,18 @@
 """A folder on disk, on a web server or in object storage, read in ranges."""
 
 import copy
-import errno
-import functools
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, urlsplit, urlunsplit
 
 from pipeline.config.schema import DataConfig
-from pipeline.errors import UserError, missing_extra
+from pipeline.errors import UserError
 from pipeline.filesystem.outages import riding_out
+from pipeline.filesystem.remote import EXTRAS, file_system, in_our_terms
 from pipeline.filesystem.urls import HIDDEN, is_url, without_secrets
 from pipeline.runtime.contract import RankSettings
 
-_PACKAGES = {"http": None, "https": None, "s3": "s3", "gs": "gcs"}  # the extra that each scheme needs
-_PAST_THE_END, _WORTH_ANOTHER_TRY = 416, (408, 429)  # HTTP statuses
 _servers_that_answered: set[str] = set()
 
 
@@ -27,7 +23,7 @@ class Folder:
         self.location, self.access = str(location), access or DataConfig()
         self.is_remote = is_url(self.location)
         self.scheme = urlsplit(self.location).scheme if self.is_remote else ""
-        if self.is_remote and self.scheme not in _PACKAGES:
+        if self.is_remote and self.scheme not in EXTRAS:
             raise UserError(f"{self}: {self.scheme}:// is not supported. Use a path, http(s)://, s3:// or gs://.")
         if self.is_remote and HIDDEN in self.location:
             raise UserError(
@@ -85,7 +81,7 @@ class Folder:
 
     def _call[Result](self, request: Callable[[Any, str], Result]) -> Result:
         """Make a request, and make it again after a cut, a stall or a server's error."""
-        system, server = _file_system(self.scheme, os.getpid()), urlsplit(self.location).netloc
+        system, server = file_system(self.scheme), urlsplit(self.location).netloc
         # Only what cannot stand in a URL is escaped: escaping a signature anew would void it.
         url = quote(self.location, safe="%/:=&?~+!$,;'@()*[]") if self.scheme.startswith("http") else self.location
 
@@ -93,7 +89,7 @@ class Folder:
             try:
                 return request(system, url)
             except Exception as error:  # Each storage client has its own kinds.
-                raise self._in_our_terms(error) from None
+                raise in_our_terms(error, self) from None
 
         # A server that has never answered may be a mistyped one. But a node may well be restarted within an outage.
         is_known = server in _servers_that_answered or RankSettings.current().reports_dir
@@ -101,30 +97,8 @@ class Folder:
         _servers_that_answered.add(server)
         return result
 
-    def _in_our_terms(self, error: Exception) -> Exception:
-        cause, status = without_secrets(str(error)) or type(error).__name__, getattr(error, "status", None) or 0
-        if isinstance(error, FileNotFoundError):
-            return FileNotFoundError(errno.ENOENT, "No such file", str(self))
-        if status == _PAST_THE_END or getattr(error, "errno", None) == errno.EINVAL:
-            return UserError(f"{self} is cut short, or not a valid address: {cause}. Check it, or copy it again.")
-        if isinstance(error, PermissionError) or (400 <= status < 500 and status not in _WORTH_ANOTHER_TRY):
-            return UserError(f"{self} was refused: {cause}. Check the credentials or the signature.")
-        return OSError(errno.EIO, cause)
-
 
 def _read_local(path: Path, span: range | None) -> bytes:
     with path.open("rb") as opened:
         opened.seek(span.start if span else 0)
         return opened.read(len(span) if span else -1)
-
-
-@functools.cache
-def _file_system(scheme: str, _process: int) -> Any:
-    """One for each process, since a client's connections do not survive a fork."""
-    import fsspec
-
-    options = {"encoded": True, "client_kwargs": {"trust_env": True}} if scheme.startswith("http") else {}
-    try:
-        return fsspec.filesystem(scheme, skip_instance_cache=True, use_listings_cache=False, **options)
-    except ImportError:
-        raise missing_extra(f"{scheme}://", str(_PACKAGES[scheme])) from None

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from pathlib import Path
 from typing import get_args
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from pipeline.config.schema import as_size
 from pipeline.errors import UserError, missing_extra
 from pipeline.evaluation.evaluator import DataChoice, Evaluator
+from pipeline.filesystem.buckets import Place
 from pipeline.filesystem.files import atomic_write
 from pipeline.imaging.tones import FULL_RANGE
 from pipeline.inference.detector import Detector, overridden
@@ -50,7 +50,7 @@ class OnnxOptions:
             raise UserError(f"{min(self.thresholds)} is for NMS, which only --end-to-end has. Add that, or drop it.")
 
 
-def export_darknet(model: Path, out: Path, size: int | Sequence[int] | None, plugins: Collection[str]) -> None:
+def export_darknet(model: Place, out: Place, size: int | Sequence[int] | None, plugins: Collection[str]) -> None:
     card, network = load_model(model, plugins)
     card = overridden(card, size)
     text = format_cfg(Cfg(join_layers(card.architecture), card.size, card.resize))
@@ -66,9 +66,9 @@ def export_darknet(model: Path, out: Path, size: int | Sequence[int] | None, plu
 
 
 def export_onnx(
-    model: Path, out: Path, size: int | Sequence[int] | None, plugins: Collection[str], options: OnnxOptions
+    model: Place, out: Place, size: int | Sequence[int] | None, plugins: Collection[str], options: OnnxOptions
 ) -> None:
-    if out.is_dir() or out.suffix.lower() == SUFFIX or (options.data and not is_onnx_file(out)):
+    if out.is_dir() or out.name.lower().endswith(SUFFIX) or (options.data and not is_onnx_file(out)):
         raise UserError(f"{out} is not a place for an ONNX model. Name a file such as {model.stem}.onnx.")
     if not (find_spec("onnxruntime") and find_spec("onnxscript")):
         raise missing_extra("ONNX export", "onnx")

@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from pipeline.deployment import graph_steps
 from pipeline.imaging.images import Size
-from pipeline.inference.end_to_end import THRESHOLDS
+from pipeline.inference.end_to_end import threshold_inputs
 from pipeline.inference.predictor import Predictor
 from pipeline.store.onnx_card import OnnxCard
 
@@ -37,8 +37,7 @@ def plain_graph(predictor: Predictor, size: Size) -> ModelProto:
 
 
 def end_to_end_graph(plain: ModelProto, card: OnnxCard, conf: float, iou: float, max_detections: int) -> ModelProto:
-    thresholds = np.array([conf], np.float32), np.array([iou], np.float32), np.array([max_detections])
-    constants = {"size": np.array(card.size[::-1]), **dict(zip(THRESHOLDS, thresholds, strict=True))}
+    constants = {"size": np.array(card.size[::-1]), **threshold_inputs(conf, iou, max_detections)}
     if card.tiling:
         constants |= {"tile_scale": np.array(card.tiling.scale, float), "overlap": np.array(card.tiling.overlap, float)}
     domain = graph_steps.steps.domain
@@ -78,6 +77,7 @@ def as_file(model: ModelProto, card: OnnxCard) -> bytes:
     described.graph.metadata_props.clear()
     for node in described.graph.all_nodes():
         node.doc_string = None
-        for part in (node, *node.outputs, *filter(None, node.inputs)):
-            part.metadata_props.clear()  # Stack traces, with the paths of the machine that exported it.
+        node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported it.
+        for value in (*node.outputs, *filter(None, node.inputs)):
+            value.metadata_props.clear()
     return onnxscript.ir.to_proto(described).SerializeToString()

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from pipeline.data.records import ImageLabels, LabelSet
 from pipeline.data.shard_reader import ShardSet
 from pipeline.errors import UserError
 from pipeline.evaluation.scene import Scene
+from pipeline.filesystem.buckets import Place
 from pipeline.inference.detector import Detector
 from pipeline.inference.results import coco_columns
 from pipeline.runtime.distributed import World
@@ -23,7 +23,7 @@ from pipeline.store.onnx_card import is_onnx_file
 
 
 class DetectionTask(NamedTuple):
-    model: Path
+    model: Place
     shards: ShardSet
     settings: EvalConfig
     plugins: Collection[str]

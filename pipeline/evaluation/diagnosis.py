@@ -1,6 +1,5 @@
 """Where a model goes wrong, at IoU 0.5: its curves, its best confidence, its confusions and its worst images."""
 
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,6 +10,7 @@ from pipeline.data.shard_reader import Sample, ShardSet
 from pipeline.evaluation.matching import comparison, matched
 from pipeline.evaluation.scene import Scene
 from pipeline.evaluation.scoring import distinct_names
+from pipeline.filesystem.buckets import Place
 from pipeline.filesystem.files import atomic_write, read_json, write_bytes
 from pipeline.imaging import boxes
 from pipeline.imaging.images import fit, fitted_size, load_picture
@@ -56,11 +56,11 @@ class Diagnosis(msgspec.Struct):
     rates: dict[str, ClassRates] = {}
 
 
-def read_diagnosis(folder: Path) -> Diagnosis:
+def read_diagnosis(folder: Place) -> Diagnosis:
     return read_json(folder / DIAGNOSIS, Diagnosis, "a diagnosis")
 
 
-def write_diagnosis(scene: Scene, shards: ShardSet, limit: int, folder: Path, tones: Tones = AS_STORED) -> None:
+def write_diagnosis(scene: Scene, shards: ShardSet, limit: int, folder: Place, tones: Tones = AS_STORED) -> None:
     rows, names = scene.rows, distinct_names(scene.truth)
     counted, correct = _judged(scene, limit)
     objects = (
@@ -141,7 +141,7 @@ def _class_curves(scores: np.ndarray, correct: np.ndarray, labelled: int) -> tup
 
 
 def _save_picture(
-    sample: Sample, found: set[int], rows: np.ndarray, correct: np.ndarray, scene: Scene, tones: Tones, path: Path
+    sample: Sample, found: set[int], rows: np.ndarray, correct: np.ndarray, scene: Scene, tones: Tones, path: Place
 ) -> tuple[list[Box], list[Box]]:
     """Gives the labelled and the predicted boxes on it."""
     picture = load_picture(sample.image, _PICTURE_SIZE, tones=tones)

@@ -19,11 +19,13 @@ from pipeline.evaluation.diagnosis import write_diagnosis
 from pipeline.evaluation.review_files import write_review
 from pipeline.evaluation.scene import Scene, detection_limit
 from pipeline.evaluation.scoring import score_scene
+from pipeline.filesystem.buckets import Place
 from pipeline.filesystem.files import write_json
 from pipeline.store import results
 from pipeline.store.model_card import Card, identify
 from pipeline.store.onnx_card import OnnxCard
 from pipeline.store.results import Result, as_text
+from pipeline.store.run_folder import METRICS
 
 if TYPE_CHECKING:
     from pipeline.runtime.distributed import World
@@ -69,10 +71,10 @@ class Evaluator:
     def conditions(self) -> Result:
         return results.conditions(self.shards.fingerprint, self.fitted_settings)
 
-    def score(self, model: Path, out: Path | None, diagnose: bool = False) -> Result:
+    def score(self, model: Place, out: Place | None, diagnose: bool = False) -> Result:
         return self._score(model, out, diagnose)[0]
 
-    def score_and_review(self, model: Path, out: Path | None) -> Result:
+    def score_and_review(self, model: Place, out: Path | None) -> Result:
         """`out` also gets a report, and a list of the labels that the model disagrees with."""
         result, scene, shards, card = self._score(model, out, diagnose=True)
         if out:
@@ -82,7 +84,7 @@ class Evaluator:
             write_model_report(model, str(self.shards.folder), result, review, out)
         return result
 
-    def _score(self, model: Path, out: Path | None, diagnose: bool) -> tuple[Result, Scene, ShardSet, Card]:
+    def _score(self, model: Place, out: Place | None, diagnose: bool) -> tuple[Result, Scene, ShardSet, Card]:
         from pipeline.evaluation.detection import DetectionTask, detect_together
         from pipeline.runtime.distributed import World
         from pipeline.runtime.hardware import choose_device, choose_dtype, dtype_name
@@ -102,7 +104,7 @@ class Evaluator:
             scene.write_results(out / results.DETECTIONS)
             if diagnose:
                 write_diagnosis(scene, shards, result["max_detections"], out, card.tones)
-            write_json(out / results.METRICS, result)  # Last, since it marks the model as scored.
+            write_json(out / METRICS, result)  # Last, since it marks the model as scored.
         logger.info(f"{model} on {len(shards):,} images: AP {as_text(result['AP'])}{results.interval_text(result)}")
         return result, scene, shards, card
 

@@ -12,6 +12,7 @@ from pipeline.config.load import to_yaml
 from pipeline.evaluation import plots
 from pipeline.evaluation.diagnosis import WorstImage, read_diagnosis
 from pipeline.evaluation.review_files import REVIEW, Review
+from pipeline.filesystem.buckets import Place
 from pipeline.filesystem.files import write_bytes
 from pipeline.imaging import drawing
 from pipeline.imaging.images import load_picture
@@ -49,11 +50,11 @@ def write_report(run: RunFolder, results: dict[int, Result]) -> None:
     _write(run.report_file, results[step], run.result_dir(step), name=run.path.resolve().name, training=training)
 
 
-def write_model_report(model: Path, data: str, result: Result, review: Review, folder: Path) -> None:
+def write_model_report(model: Place, data: str, result: Result, review: Review, folder: Place) -> None:
     _write(folder / REPORT, result, folder, name=model.name, data=data, review=review, review_file=REVIEW)
 
 
-def _write(path: Path, result: Result, folder: Path, **parts: Any) -> None:
+def _write(path: Place, result: Result, folder: Place, **parts: Any) -> None:
     diagnosis = read_diagnosis(folder)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
@@ -83,7 +84,7 @@ def _write(path: Path, result: Result, folder: Path, **parts: Any) -> None:
     write_bytes(path, page.encode(errors="replace"))
 
 
-def _drawn(folder: Path, image: WorstImage, classes: list[str]) -> bytes:
+def _drawn(folder: Place, image: WorstImage, classes: list[str]) -> bytes:
     """Only errors have captions, so that they stand out in a crowd. A result of 0.1.0 shows every box as an error."""
     shown = [
         (box, drawing.FALSE, f"{classes[box.class_index]} {box.score:.2f}")
@@ -93,6 +94,9 @@ def _drawn(folder: Path, image: WorstImage, classes: list[str]) -> bytes:
     shown += [(box, drawing.MISSED, classes[box.class_index]) for box in image.truth if not box.is_matched]
     shown += [(box, drawing.RIGHT, "") for box in image.predicted if box.is_matched]
     boxes, colours, captions = zip(*shown, strict=True) if shown else ((), (), ())
-    pixels, corners = load_picture(folder / image.picture).pixels, np.array([box.corners for box in boxes])
+    pixels, corners = (
+        load_picture((folder / image.picture).read_bytes()).pixels,
+        np.array([box.corners for box in boxes]),
+    )
     drawing.draw_in_colours(pixels, corners, colours, captions, line=2).save(jpeg := io.BytesIO(), "JPEG", quality=85)
     return jpeg.getvalue()

@@ -12,10 +12,12 @@ from pipeline.data.shard_reader import open_validation
 from pipeline.errors import UserError
 from pipeline.evaluation.evaluator import Evaluator
 from pipeline.evaluation.summary import bring_up_to_date
+from pipeline.filesystem.folders import move_folder
 from pipeline.filesystem.locks import is_locked, locked
+from pipeline.filesystem.outages import riding_out
 from pipeline.store import results
 from pipeline.store.results import Result
-from pipeline.store.run_folder import RunFolder, content_name
+from pipeline.store.run_folder import METRICS, RunFolder, content_name
 
 if TYPE_CHECKING:
     from pipeline.runtime.distributed import World
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS, _STAND_BY_SECONDS = 1, 5
+_REMOTE_POLL_SECONDS = 5  # Each request is paid for.
 
 
 @dataclass
@@ -33,7 +36,7 @@ class RunEvaluator:
     evaluator: Evaluator
     scored: set[int] = field(default_factory=set)  # the steps that this evaluator has scored
     failures: dict[int, UserError] = field(default_factory=dict)
-    _settled: dict[int, int] = field(default_factory=dict)  # each model's modification time when it was dealt with
+    _settled: dict[int, float] = field(default_factory=dict)  # each model's modification time when it was dealt with
 
     @classmethod
     def open(
@@ -69,16 +72,22 @@ class RunEvaluator:
 
         An evaluator that stands by is a slow one, and gives any other the time to claim each model first.
         """
-        total_steps, last_alive = self.run.read_config()[1].total_steps, time.monotonic()
-        while (state := self.run.state(total_steps)) != "finished":
+        config, provenance = self.run.read_config()
+        last_alive = time.monotonic()
+
+        def look() -> str:
+            state = self.run.state(provenance.total_steps)
+            if state != "finished" and self._unsettled():
+                time.sleep(_STAND_BY_SECONDS * stands_by)
+                self.score_pending(wait=False)
+            return state
+
+        while (state := riding_out(look, self.run.path, config.data.outage_minutes)) != "finished":
             if state == "training":
                 last_alive = time.monotonic()
             elif time.monotonic() - last_alive >= patience_seconds:
                 return
-            if self._unsettled():
-                time.sleep(_STAND_BY_SECONDS * stands_by)
-                self.score_pending(wait=False)
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_REMOTE_POLL_SECONDS if self.run.is_remote else _POLL_SECONDS)
 
     def score_pending(self, wait: bool) -> dict[int, Result]:
         """Gives all the results that stand, by step. With `wait`, they include what other evaluators are scoring."""
@@ -98,9 +107,8 @@ class RunEvaluator:
                 self.failures[step] = error
             self._settled[step] = changed
 
-    def _unsettled(self) -> dict[int, int]:
-        times = {step: self.run.model_file(step).stat().st_mtime_ns for step in self.run.model_steps()}
-        return {step: changed for step, changed in times.items() if self._settled.get(step) != changed}
+    def _unsettled(self) -> dict[int, float]:
+        return {step: changed for step, changed in self.run.model_times().items() if self._settled.get(step) != changed}
 
     def _score_once(self, step: int, wait: bool) -> bool:
         """Gives False if another evaluator is at it."""
@@ -121,7 +129,7 @@ class RunEvaluator:
             aside = RunFolder(self.run.path, results.variant_name(old, self.evaluator.conditions))
             aside.forget_result(step)
             aside.result_dir(step).parent.mkdir(exist_ok=True)
-            out.rename(aside.result_dir(step))
+            move_folder(out, aside.result_dir(step), METRICS)
         self.run.forget_result(step)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,6 +10,7 @@ import numpy as np
 from pipeline.config.schema import MAX_DETECTIONS
 from pipeline.data.records import ImageId, LabelSet
 from pipeline.errors import UserError
+from pipeline.filesystem.buckets import Place
 from pipeline.filesystem.files import atomic_write
 
 _COCO_LIMIT = 100
@@ -97,7 +97,7 @@ class Scene:
             ],
         }
 
-    def write_results(self, path: Path) -> None:
+    def write_results(self, path: Place) -> None:
         """A COCO results file, with the dataset's own ids."""
         categories = self.truth.category_ids
         with atomic_write(path) as draft, draft.open("wb") as file:

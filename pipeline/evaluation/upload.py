@@ -1,11 +1,12 @@
 """What an evaluator sends to W&B. Images and weights go only when the config asks."""
 
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 from pipeline.config.schema import TrackingConfig
 from pipeline.evaluation.diagnosis import LEVELS, Box, read_diagnosis
-from pipeline.filesystem.files import fingerprint
+from pipeline.filesystem.buckets import Place
+from pipeline.filesystem.files import fingerprint, local_copy
 from pipeline.store.results import Result, best_step, figures
 from pipeline.store.run_folder import RunFolder
 from pipeline.tracking.metrics_log import Row
@@ -36,7 +37,7 @@ def send_results(
     return len(steps)
 
 
-def _log_details(step: int, result: Result, folder: Path, tracking: TrackingConfig, wandb_run: Any) -> None:
+def _log_details(step: int, result: Result, folder: Place, tracking: TrackingConfig, wandb_run: Any) -> None:
     import wandb
 
     diagnosis = read_diagnosis(folder)
@@ -51,26 +52,29 @@ def _log_details(step: int, result: Result, folder: Path, tracking: TrackingConf
         "per_class": wandb.Table(["class", "AP"], [list(pair) for pair in result["per_class"].items()]),
         "precision_recall": wandb.plot.line(curves, "recall", "precision", "class", "Precision and recall at IoU 0.5"),
     }
-    if tracking.upload_images and diagnosis.worst:
-        details["worst_images"] = [
-            wandb.Image(
-                str(folder / image.picture),
-                caption=image.file_name,
-                boxes={
-                    kind: {"box_data": list(map(_overlay, boxes)), "class_labels": dict(enumerate(diagnosis.classes))}
-                    for kind, boxes in (("labelled", image.truth), ("predicted", image.predicted))
-                },
-            )
-            for image in diagnosis.worst
-        ]
-    wandb_run.log(details)
+    labels = dict(enumerate(diagnosis.classes))
+    with ExitStack() as copies:
+        if tracking.upload_images and diagnosis.worst:
+            details["worst_images"] = [
+                wandb.Image(
+                    str(copies.enter_context(local_copy(folder / image.picture))),
+                    caption=image.file_name,
+                    boxes={
+                        kind: {"box_data": list(map(_overlay, boxes)), "class_labels": labels}
+                        for kind, boxes in (("labelled", image.truth), ("predicted", image.predicted))
+                    },
+                )
+                for image in diagnosis.worst
+            ]
+        wandb_run.log(details)
 
 
-def _log_model(model: Path, step: int, result: Result, wandb_run: Any) -> None:
+def _log_model(model: Place, step: int, result: Result, wandb_run: Any) -> None:
     import wandb
 
     artifact = wandb.Artifact(f"model-{wandb_run.id}", "model", metadata=scalars(step, result))
-    artifact.add_file(str(model), "model.safetensors")
+    with local_copy(model) as file:
+        artifact.add_file(str(file), "model.safetensors")
     wandb_run.log_artifact(artifact, aliases=["best", f"step-{step}"])
 
 

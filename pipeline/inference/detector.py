@@ -15,6 +15,7 @@ from PIL import Image
 from pipeline.config.checks import check_config
 from pipeline.config.schema import MAX_DETECTIONS, Config, EvalConfig, ModelConfig, Precision, as_size
 from pipeline.errors import UserError
+from pipeline.filesystem.buckets import Place
 from pipeline.imaging import boxes
 from pipeline.imaging.drawing import draw_boxes
 from pipeline.imaging.images import ImageSource, Placement, Size, fit, load_picture, on_canvas, resized
@@ -91,7 +92,7 @@ class Detector:
     @classmethod
     def load(
         cls,
-        path: str | Path,
+        path: str | Place,
         *,
         device: str = "auto",
         precision: Precision = "auto",
@@ -219,7 +220,7 @@ def _fastest_predict(network: Network, size: Size, device: torch.device, dtype: 
     return predictor.predict
 
 
-def _load_onnx(file: Path, device: str, precision: Precision, overrides: tuple, options: tuple) -> Detector:
+def _load_onnx(file: Place, device: str, precision: Precision, overrides: tuple, options: tuple) -> Detector:
     from pipeline.inference.end_to_end import EndToEndDetector, open_with_thresholds  # It builds on this module.
 
     choose_device(device)

@@ -20,6 +20,11 @@ THRESHOLDS = "conf", "iou", "max_detections"  # constants of the graph
 _AS_IT_IS = Placement(np.ones(4), np.zeros(4))
 
 
+def threshold_inputs(conf: float, iou: float, max_detections: int) -> dict[str, np.ndarray]:
+    values = np.array([conf], np.float32), np.array([iou], np.float32), np.array([max_detections])
+    return dict(zip(THRESHOLDS, values, strict=True))
+
+
 def open_with_thresholds(model: "ModelProto", device: str) -> Any:
     """A session in which the graph's thresholds are inputs, so that evaluation can lower them."""
     from onnx.helper import make_tensor_value_info
@@ -43,9 +48,9 @@ class EndToEndDetector(Detector):
 
     def detect(self, images: Iterable[Prepared]) -> Iterator[Detections]:
         limit = MAX_DETECTIONS if self.skipped_classes else self.max_detections
-        values = np.float32([self.conf]), np.float32([self.iou]), np.int64([limit])  # type: ignore[arg-type]
+        thresholds = threshold_inputs(self.conf, self.iou, limit)
         for image in images:
             ((pixels, _),) = image.canvases
-            found = Found(*self.predict.run(None, {"image": pixels, **dict(zip(THRESHOLDS, values, strict=True))}))
+            found = Found(*self.predict.run(None, {"image": pixels, **thresholds}))
             wanted = np.flatnonzero(~np.isin(found.classes, self.skipped_classes))[: self.max_detections]
             yield self._detections(image, Found(*(column[wanted] for column in found)))

@@ -6,11 +6,10 @@ It comes before NMS and has no threshold, so an exported graph holds it too.
 import torch
 from torch import Tensor, nn
 
-from pipeline.loss.overlap import iou
 from pipeline.model.heads.anchor_free import Points
 
 _IOU_POWER, _SCORE_POWER = 6, 3  # so high that a cell which sees another object, or none, has next to no say
-_LEAST_WEIGHT = 1e-20
+_LEAST_WEIGHT, _LEAST_AREA = 1e-20, 1e-9
 
 
 class BoxVoting(nn.Module):
@@ -22,11 +21,19 @@ class BoxVoting(nn.Module):
 
     def forward(self, corners: Tensor, scores: Tensor) -> Tensor:
         """Each box becomes a weighted mean of the nine round it."""
-        images, points = -1, corners.shape[1]
-        others = corners.index_select(1, self._voters).reshape(images, 9, points, 4)
-        trust = scores.amax(dim=2).pow(_SCORE_POWER).index_select(1, self._voters).reshape(images, 9, points)
-        weights = (iou(corners[:, None], others).pow(_IOU_POWER) * trust + _LEAST_WEIGHT)[..., None]
-        return (others * weights).sum(dim=1) / weights.sum(dim=1)
+        cells = torch.cat([corners, scores.amax(dim=2, keepdim=True).pow(_SCORE_POWER)], dim=2)
+        # OpenCV gathers only along the first axis. The points then go last, where arithmetic is fastest.
+        voters = cells.transpose(0, 1).index_select(0, self._voters).permute(1, 2, 0).reshape(-1, 5, 9, cells.shape[1])
+        own, others, trust = corners.transpose(1, 2)[:, :, None], voters[:, :4], voters[:, 4:]
+        shared = _area((own[:, 2:].minimum(others[:, 2:]) - own[:, :2].maximum(others[:, :2])).relu())
+        union = _area(own[:, 2:] - own[:, :2]) + _area(others[:, 2:] - others[:, :2]) - shared
+        weights = (shared / (union + _LEAST_AREA)).pow(_IOU_POWER) * trust + _LEAST_WEIGHT
+        return ((others * weights).sum(dim=2) / weights.sum(dim=2)).transpose(1, 2)
+
+
+def _area(sides: Tensor) -> Tensor:
+    """It keeps its axis, since OpenCV would drop every axis of length one."""
+    return sides[:, :1] * sides[:, 1:]
 
 
 def _neighbours(columns: int, rows: int) -> Tensor:

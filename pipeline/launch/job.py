@@ -4,7 +4,7 @@ import os
 import subprocess
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -12,6 +12,9 @@ from typing import IO
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.errors import UserError
+from pipeline.filesystem.buckets import BucketPath
+from pipeline.filesystem.files import cache_dir
+from pipeline.filesystem.folders import unique_name, uploading
 from pipeline.filesystem.urls import secrets_aside
 from pipeline.launch.hosts import Cluster, EvaluatorPlace
 from pipeline.launch.supervisor import Supervisor
@@ -44,18 +47,17 @@ class Job:
     request: Request
     plan: Plan
     has_gpus: bool
+    log_dir: Path  # on this machine. A run in a bucket gets a copy.
 
     @classmethod
     def prepare(cls, request: Request, gpus_by_node: list[int | None]) -> "Job":
         """Shards the data. Mistakes are caught here, once, before any node starts."""
         machine = Machine(sum(gpus or 1 for gpus in gpus_by_node), has_gpus=any(gpus_by_node))
-        job = cls(request, plan_run(request.config, request.recipe, machine), machine.has_gpus)
-        job.log_dir.mkdir(parents=True, exist_ok=True)
-        return job
-
-    @property
-    def log_dir(self) -> Path:
-        return self.plan.run.path / "logs"
+        plan = plan_run(request.config, request.recipe, machine)
+        logs = plan.run.logs_dir
+        log_dir = logs if isinstance(logs, Path) else cache_dir() / "logs" / unique_name()
+        log_dir.mkdir(parents=True, exist_ok=True)
+        return cls(request, plan, machine.has_gpus, log_dir)
 
     @property
     def training_arguments(self) -> list[str]:
@@ -89,8 +91,10 @@ class Job:
         supervisor = Supervisor(
             cluster, self.training_arguments, self.log_dir, self.plan.config.run.restarts, caller_socket
         )
+        logs = self.plan.run.logs_dir / self.log_dir.name
+        copying = uploading(self.log_dir, logs) if isinstance(logs, BucketPath) else nullcontext()
         # In a sweep, evaluation writes to the trainer's W&B run, so it must come after.
-        with self._evaluating_beside(None if sweep_trial() else cluster.live_evaluator):
+        with copying, self._evaluating_beside(None if sweep_trial() else cluster.live_evaluator):
             return supervisor.run(stop_requested)
 
     @contextmanager

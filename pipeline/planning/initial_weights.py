@@ -1,5 +1,7 @@
 """The weights that a new run starts from."""
 
+from pathlib import Path
+
 from torch import Tensor
 
 from pipeline.config.schema import ModelConfig
@@ -24,14 +26,14 @@ def initialise(network: Network, model: ModelConfig, classes: list[str]) -> str:
         hint = " For a pretrained backbone, give model.weights or a timm/<name>." if model.pretrained else ""
         return f"Starting from random weights.{hint}"
 
-    path = model_path(model.weights)
-    if is_model_file(model.weights):
-        _, parent = load_model(path, model.allowed_plugins)
+    path = model.weights
+    if is_model_file(path):
+        _, parent = load_model(model_path(path), model.allowed_plugins)
         weights, loaded = parent.state_dict(), "the network in"
     else:
         layers = darknet_layers(model.name)
-        count = covered_layers(layers, model.input_size, path, backbone_suffices=True)
-        weights = read_weights(layers, model.input_size, path, count)
+        count = covered_layers(layers, model.input_size, Path(path), backbone_suffices=True)
+        weights = read_weights(layers, model.input_size, Path(path), count)
         loaded = f"the first {count} of {len(layers)} layers from" if count < len(layers) else "the network in"
     for name in ("backbone", "neck"):
         part = network.get_submodule(name)
@@ -50,13 +52,13 @@ def initialise(network: Network, model: ModelConfig, classes: list[str]) -> str:
 
 def trained_classes(model: ModelConfig, classes: list[str]) -> dict[int, int]:
     """For each of the dataset's classes that the head in `model.weights` knows, its index there."""
-    path = model_path(model.weights)
-    if is_model_file(model.weights):
-        return paired_classes(read_header(path).card.classes, classes)
+    path = model.weights
+    if is_model_file(path):
+        return paired_classes(read_header(model_path(path)).card.classes, classes)
     if not model.weights or model.head == "anchor-free":
         return {}
     layers = darknet_layers(model.name)
-    is_whole = covered_layers(layers, model.input_size, path, backbone_suffices=True) == len(layers)
+    is_whole = covered_layers(layers, model.input_size, Path(path), backbone_suffices=True) == len(layers)
     # Darknet weights carry no names, so only the count can be compared.
     same_count = all(yolo.classes == len(classes) for yolo in specs.yolo_layers(layers).values())
     return {index: index for index in range(len(classes))} if is_whole and same_count else {}

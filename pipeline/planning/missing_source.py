@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pipeline.config.schema import Config, settings, with_values
 from pipeline.errors import UserError
+from pipeline.filesystem.buckets import place
 from pipeline.model.names import is_cfg
 from pipeline.planning.choices import open_keys
 from pipeline.store.checkpoints import newest_checkpoint
@@ -24,12 +25,16 @@ def runs_with_missing_source(config: Config, stem: str) -> list[RunFolder]:
     """Newest first. A default folder's name has a hash of those files, so all that start with `stem` are looked at."""
     model = config.model
     paths = {"weights": model.weights, "name": model.name if is_cfg(model.name) else ""}
-    missing = {key: path for key, path in paths.items() if path and not (is_published(path) or Path(path).exists())}
+    missing = {
+        key: path
+        for key, path in paths.items()
+        if path and not (is_published(path) or place(path, f"model.{key}").exists())
+    }
     if not missing:
         return []
     defaults = (folder for folder in Path(stem).parent.glob("*") if str(folder).startswith(f"{stem}-"))
     runs = []
-    for run in map(RunFolder, [Path(config.run.dir)] if config.run.dir else defaults):
+    for run in map(RunFolder, [place(config.run.dir, "run.dir")] if config.run.dir else defaults):
         with suppress(UserError):
             if run.has_results() and missing.items() <= vars(run.read_config()[0].model).items():
                 runs.append(run)

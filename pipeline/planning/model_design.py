@@ -1,6 +1,7 @@
 """From the `model` settings and a dataset to the description of the network that is trained."""
 
 import math
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -87,7 +88,7 @@ def checked_architecture(config: Config) -> Architecture:
             raise UserError(
                 f"model.weights: Darknet weights do not fit {model.name}. Set model.name to their built-in or cfg."
             )
-        covered_layers(darknet_layers(model.name), model.input_size, model_path(model.weights), backbone_suffices=True)
+        covered_layers(darknet_layers(model.name), model.input_size, Path(model.weights), backbone_suffices=True)
     return architecture
 
 

@@ -17,6 +17,7 @@ from pipeline.data.order import SampleOrder
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.splits import dataset_name, open_splits, require_validation_boxes, with_shard_folders
 from pipeline.errors import UserError
+from pipeline.filesystem.buckets import place
 from pipeline.filesystem.files import file_sha256, fingerprint
 from pipeline.filesystem.urls import is_url, local_path
 from pipeline.model import specs
@@ -27,7 +28,7 @@ from pipeline.planning.choices import CPU_MODEL, Choices, Machine, applied, chec
 from pipeline.planning.missing_source import resume_without_source, runs_with_missing_source
 from pipeline.planning.model_design import checked_architecture, design_model
 from pipeline.planning.parent import inherited
-from pipeline.store.model_card import ModelCard, model_path, read_header
+from pipeline.store.model_card import ModelCard, is_model_file, model_path, read_header
 from pipeline.store.published import is_published
 from pipeline.store.run_folder import RunFolder, content_name, identity
 from pipeline.tracking.sinks import check_sinks
@@ -49,7 +50,7 @@ class Plan:
 
     @property
     def run(self) -> RunFolder:
-        return RunFolder(Path(self.config.run.dir))
+        return RunFolder(place(self.config.run.dir))
 
     @property
     def needs_timing(self) -> bool:
@@ -77,11 +78,9 @@ def _check_data_and_extras(config: Config) -> None:
     for key, path in (*sources, ("data.train", data.train), ("data.val", data.val)):
         if path and not is_url(path) and not Path(path).exists():
             raise UserError(f"{key}: there is no file or folder {path}. Check the path.")
-    paths = {"run.dir": config.run.dir, "data.cache_dir": data.cache_dir, "model.weights": config.model.weights}
-    if data.source == GENERATED_SCENES:
-        paths["data.shards_dir"] = data.shards_dir
-    for key, path in paths.items():
-        local_path(path, key)
+    local_path(data.cache_dir, "data.cache_dir")
+    place(config.run.dir, "run.dir")
+    (place if is_model_file(config.model.weights) else local_path)(config.model.weights, "model.weights")
     check_sinks(config.tracking)
     if config.augment.custom:
         import_object(config.augment.custom, "augment.custom")
@@ -126,8 +125,8 @@ def plan_run(config: Config, recipe: str, machine: Machine) -> Plan:
     inputs = _inputs(config, train, val, source_network)
     run_dir = config.run.dir or f"{stem}-{_settings_hash(config, inputs)}"
     if (trial := sweep_trial()) and Path(run_dir).name != trial:  # A sweep may try the same settings twice.
-        run_dir = str(Path(run_dir, trial))
-    config, run = with_values(config, {"run.dir": run_dir}), RunFolder(Path(run_dir))
+        run_dir = str(place(run_dir) / trial)
+    config, run = with_values(config, {"run.dir": run_dir}), RunFolder(place(run_dir))
 
     if as_started := _with_recorded_choices(config, inputs, run):
         config = as_started

@@ -15,8 +15,8 @@ from pipeline.evaluation.table import scores_text
 from pipeline.process.allocator import keep_freed_memory
 from pipeline.runtime.contract import world_size
 from pipeline.store.model_card import model_path
-from pipeline.store.results import METRICS, Result, as_text, best_step
-from pipeline.store.run_folder import RunFolder
+from pipeline.store.results import Result, as_text, best_step
+from pipeline.store.run_folder import METRICS, RunFolder
 
 if TYPE_CHECKING:
     from pipeline.runtime.distributed import World

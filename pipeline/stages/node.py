@@ -7,6 +7,7 @@ import socket
 import subprocess
 import tempfile
 import threading
+from contextlib import suppress
 
 import msgspec
 
@@ -19,18 +20,38 @@ from pipeline.runtime.contract import GAVE_UP, INTERRUPTED, MISTAKE, NodeCount, 
 
 logger = logging.getLogger(__name__)
 
+_NAME_SECONDS = 600
 
-def node(arguments: list[str], nodes: str, node_rank: int | None, endpoint: str | None, gpus: int | None) -> int:
-    """As any scheduler starts it."""
-    host, _, port = (endpoint or "").rpartition(":")
-    if not (endpoint and host and port.isdecimal() and node_rank is not None and arguments):
+
+def node(arguments: list[str], nodes: str | None, node_rank: int | None, endpoint: str | None, gpus: int | None) -> int:
+    """As any scheduler starts it. What is not given comes from the variables that Kubeflow's trainer sets."""
+    variable = os.environ.get
+    endpoint = endpoint or f"{variable('PET_MASTER_ADDR', '')}:{variable('PET_MASTER_PORT', '')}"
+    host, _, port = endpoint.rpartition(":")
+    rank = variable("PET_NODE_RANK", "") if node_rank is None else str(node_rank)
+    if not (host and port.isdecimal() and rank.isdecimal() and arguments):
         raise UserError("Give --endpoint ADDRESS:PORT, --node-rank N and a recipe. See --help.")
+    count = NodeCount.parse(nodes or variable("PET_NNODES", "1"))
     with stop_requests() as stop_requested:
-        orders = Orders(arguments, NodeCount.parse(nodes), endpoint, node_rank == 0, host, gpus)
-        status, report = _run_agent(orders, stop_requested)
+        if not _wait_for_name(host, stop_requested):
+            return INTERRUPTED if stop_requested.is_set() else GAVE_UP
+        status, report = _run_agent(Orders(arguments, count, endpoint, int(rank) == 0, host, gpus), stop_requested)
     if report and report.kind != "cancel":
         logger.error(f"A worker was killed by {report.text}." if report.kind == "killed" else report.text.rstrip())
     return status
+
+
+def _wait_for_name(host: str, stop_requested: threading.Event) -> bool:
+    """On Kubernetes, the first node has no name until it has been given a machine."""
+    for second in range(_NAME_SECONDS):
+        with suppress(socket.gaierror):
+            return bool(socket.gethostbyname(host))
+        if not second:
+            logger.warning(f"There is no host {host} yet. Waiting up to {_NAME_SECONDS // 60} minutes.")
+        if stop_requested.wait(1):
+            return False
+    logger.error(f"There is no host {host}. Check --endpoint, and that the first node has started.")
+    return False
 
 
 def launched_node() -> int:

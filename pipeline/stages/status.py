@@ -3,10 +3,11 @@
 import logging
 import shutil
 from contextlib import suppress
-from pathlib import Path
+from textwrap import TextWrapper
 from typing import Any
 
 from pipeline.errors import UserError
+from pipeline.filesystem.buckets import place
 from pipeline.filesystem.files import pretty_json
 from pipeline.model.names import describe
 from pipeline.runtime.terminal import TABLE_WIDTH, table_text
@@ -21,12 +22,12 @@ logger = logging.getLogger(__name__)
 Status = dict[str, Any]
 
 
-def status(paths: list[Path], as_json: bool) -> int:
+def status(paths: list[str], as_json: bool) -> int:
     """A folder that is not a run is named, the others are still shown, and the exit status is then 1."""
     runs = []
     for path in paths:
         try:
-            runs.append(_status(RunFolder(path)))
+            runs.append(_status(RunFolder(place(path))))
         except UserError as error:
             logger.error(error)
     differing = {key for run in runs for key, value in run["settings"].items() if value != runs[0]["settings"][key]}
@@ -78,12 +79,13 @@ def _as_text(runs: list[Status], width: int) -> str:
         for run in runs
     ]
     lines = table_text(["Run", "State", "Step", "Images/s", "Latest AP", "Best AP"], rows, 2, width).splitlines()
+    # Only between words, so that a path can be copied whole.
+    wrap = TextWrapper(width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False).wrap
     for run in runs:
         described = {name: run[name] and _score_text(run[name]) for name in ("latest", "best")}
         described |= {"network": run["network"], "parent": run["parent"]}
         details = {name: text for name, text in described.items() if text} | run["settings"]
-        # The terminal folds these lines, so that a path can still be copied whole.
-        lines += ["", run["run"], *(f"  {name}: {value}" for name, value in details.items())]
+        lines += ["", run["run"], *(line for name, value in details.items() for line in wrap(f"  {name}: {value}"))]
     return "\n".join(lines)
 
 

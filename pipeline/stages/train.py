@@ -2,17 +2,19 @@
 
 import logging
 import multiprocessing
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from datetime import timedelta
 
 from pipeline.config.schema import Config
+from pipeline.filesystem.buckets import BucketPath, place
 from pipeline.launch.caller import CallerLink
 from pipeline.process.allocator import keep_freed_memory
-from pipeline.process.logs import logging_to
+from pipeline.process.logs import logging_to, logging_to_bucket
 from pipeline.process.signals import exit_with_parents, stop_requests
 from pipeline.process.watchdog import Watchdog
 from pipeline.runtime.contract import INTERRUPTED, RankSettings
 from pipeline.runtime.distributed import join_world
+from pipeline.store.run_folder import RunFolder
 from pipeline.training.memory import explaining_short_memory
 from pipeline.training.recorder import Recorder
 from pipeline.training.saver import Saver
@@ -31,7 +33,13 @@ def train(config: Config, recipe: str) -> int:
     multiprocessing.set_start_method("fork", force=True)
     timeout = config.run.timeout_seconds
     longest_wait = timedelta(seconds=2 * timeout, minutes=config.data.outage_minutes)
-    with join_world(config.train.device, longest_wait) as world, ExitStack() as resources:
+    logs = RunFolder(place(config.run.dir, "run.dir")).logs_dir
+    own_log = (
+        logging_to_bucket(logs)
+        if isinstance(logs, BucketPath) and not RankSettings.current().has_node_log
+        else nullcontext()
+    )
+    with own_log, join_world(config.train.device, longest_wait) as world, ExitStack() as resources:
         on_step = None
         if world.is_main and (address := RankSettings.current().caller_socket):
             resources.enter_context(logging_to(caller := CallerLink(address)))

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from pipeline.errors import UserError, missing_extra
 from pipeline.evaluation.upload import send_results
+from pipeline.filesystem.folders import written_locally
 from pipeline.filesystem.locks import locked
 from pipeline.store.results import run_results
 from pipeline.store.run_folder import RunFolder
@@ -30,7 +31,7 @@ def create_dashboard(entity: str | None, project: str | None) -> None:
 
 def sync(run: RunFolder, dry_run: bool) -> None:
     """From the run's own files, and not from W&B's segments: the server may have any part of those already."""
-    if not any(run.path.glob("wandb/*run-*")):
+    if not any((run.path / "wandb").glob("*run-*")):
         raise UserError(f"{run.path} has no W&B runs. Name a run folder that was trained with tracking on.")
     (config, provenance), rows, results = run.read_config(), read_rows(run.metrics_file), run_results(run)
     if (state := run.state(provenance.total_steps)) == "training":
@@ -42,10 +43,11 @@ def sync(run: RunFolder, dry_run: bool) -> None:
     wandb, outcome = _logged_in(), "finished" if state == "finished" else _outcome(run)
 
     def send(job: Job, work: Callable[[Any], int], outcome: Outcome) -> int:
-        wanted = wandb_run_of(config, provenance, run, job)
-        with wanted.staging_in_run_folder():
-            count = work(opened := wanted.open("online"))
-            finish(opened, outcome)
+        with written_locally(run.path) as folder:
+            wanted = wandb_run_of(config, provenance, run, job, folder)
+            with wanted.staging_in_run_folder():
+                count = work(opened := wanted.open("online"))
+                finish(opened, outcome)
         return count
 
     try:
@@ -59,8 +61,8 @@ def sync(run: RunFolder, dry_run: bool) -> None:
 
 def _outcome(run: RunFolder) -> Outcome:
     """A trainer that was killed could not write one."""
-    written = run.outcome_file.read_text() if run.outcome_file.exists() else ""
-    return next((outcome for outcome in get_args(Outcome) if outcome == written), "failed")
+    written = run.outcome_file.read_bytes() if run.outcome_file.exists() else b""
+    return next((outcome for outcome in get_args(Outcome) if outcome.encode() == written), "failed")
 
 
 def _logged_in() -> Any:

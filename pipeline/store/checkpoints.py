@@ -6,12 +6,11 @@ torch's `dcp.async_save` pauses training 1.8 times as long (benchmarks/bench_pau
 import dataclasses
 import hashlib
 import logging
-import shutil
 import time
+import uuid
 from collections.abc import Collection, Iterator
 from concurrent import futures
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,18 +19,19 @@ import torch
 from torch import Tensor
 
 from pipeline.errors import UserError
-from pipeline.filesystem.files import STAGING_PREFIX, file_sha256, flush_to_disk, read_json, require_version, write_json
+from pipeline.filesystem.buckets import Place
+from pipeline.filesystem.files import file_sha256, flush_to_disk, read_json, require_version, write_json
+from pipeline.filesystem.folders import draft_of, move_folder, remove_folder
 from pipeline.filesystem.outages import OUTAGE_MINUTES, is_passing, riding_out
 from pipeline.model.darknet.parts import Origins, by_part
 from pipeline.runtime.distributed import World
 from pipeline.store.dcp_reader import read_dcp
 from pipeline.store.model_card import SUFFIX, ModelCard, parse_card
-from pipeline.store.run_folder import NO_CHECKPOINT_YET, steps_in
+from pipeline.store.run_folder import CHECKPOINT_RECORD, NO_CHECKPOINT_YET, steps_in
 
 logger = logging.getLogger(__name__)
 
 VERSION = 2
-_RECORD = "checkpoint.json"
 _FILE_BYTES = 32 * 2**20  # A file is put together in memory, and holds the training thread up meanwhile.
 
 
@@ -43,20 +43,20 @@ class _Record(msgspec.Struct):
 
 
 class Checkpoint(NamedTuple):
-    path: Path
+    path: Place
     step: int
     card: ModelCard  # A resumed run takes its network from here and does not design it again.
     origins: Origins | None  # of version 1, whose tensors have other names and another format
     files: list[str]
 
 
-def newest_checkpoint(folder: Path) -> Checkpoint | None:
+def newest_checkpoint(folder: Place) -> Checkpoint | None:
     """The newest one that is whole."""
     steps = steps_in(folder)
     for step in reversed(steps):
         path = folder / f"step-{step}"
         try:
-            record = read_json(path / _RECORD, _Record, "a checkpoint record")
+            record = read_json(path / CHECKPOINT_RECORD, _Record, "a checkpoint record")
             whole = all(file_sha256(path / name) == digest for name, digest in record.sha256.items())
         except (UserError, FileNotFoundError):
             whole = False
@@ -88,9 +88,10 @@ def load_checkpoint(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
 
 
 class CheckpointWriter:
-    def __init__(self, folder: Path, card: ModelCard, world: World, outage_minutes: float = OUTAGE_MINUTES) -> None:
+    def __init__(self, folder: Place, card: ModelCard, world: World, outage_minutes: float = OUTAGE_MINUTES) -> None:
         self._folder, self._card, self._outage_minutes = folder, card, outage_minutes
         self._world = dataclasses.replace(world, control=world.new_cpu_group())
+        self._writer = uuid.uuid4().hex[:8]  # in its files' names, so that no two writers share one
         self._copies: dict[str, Tensor] = {}
         self._thread = futures.ThreadPoolExecutor(1, "checkpoint")
         self._writing: futures.Future[None] | None = None
@@ -131,7 +132,7 @@ class CheckpointWriter:
 
     def _write(self, step: int, keep: int) -> None:
         """Every rank learns of any rank's error, so they all try again together."""
-        world, draft = self._world, self._folder / f"{STAGING_PREFIX}step-{step}-by-{self._world.size}"
+        world, draft = self._world, draft_of(self._folder / f"step-{step}", f"by-{self._world.size}")
 
         def one_try() -> None:
             hashes = dict(entry for share in world.on_each(lambda: list(self._write_share(draft))) for entry in share)
@@ -140,7 +141,9 @@ class CheckpointWriter:
         try:
             riding_out(one_try, self._folder, self._outage_minutes)
         except OSError as error:
-            shutil.rmtree(draft, ignore_errors=True)
+            if world.is_main:
+                with suppress(OSError):
+                    remove_folder(draft, CHECKPOINT_RECORD)
             if is_passing(error):
                 raise
             raise UserError(
@@ -148,9 +151,9 @@ class CheckpointWriter:
                 "intact. Check the free space and permissions there, then run the same command to resume."
             ) from None
         if world.is_main:
-            riding_out(lambda: self._keep_newest(keep), self._folder, self._outage_minutes)
+            riding_out(lambda: self._keep_newest(step, keep), self._folder, self._outage_minutes)
 
-    def _write_share(self, draft: Path) -> Iterator[tuple[str, str]]:
+    def _write_share(self, draft: Place) -> Iterator[tuple[str, str]]:
         """Gives each file's name and hash."""
         files: dict[int, list[str]] = {}
         start = 0
@@ -160,23 +163,19 @@ class CheckpointWriter:
         draft.mkdir(parents=True, exist_ok=True)
         for number, names in enumerate(files.values()):
             content = safetensors.torch.save({name: self._copies[name].contiguous() for name in names})
-            (path := draft / f"rank-{self._world.rank}-{number}{SUFFIX}").write_bytes(content)
+            (path := draft / f"rank-{self._world.rank}-{number}-{self._writer}{SUFFIX}").write_bytes(content)
             flush_to_disk(path)
             yield path.name, hashlib.sha256(content).hexdigest()
 
-    def _commit(self, draft: Path, record: _Record) -> None:
-        write_json(draft / _RECORD, record)
+    def _commit(self, draft: Place, record: _Record) -> None:
+        write_json(draft / CHECKPOINT_RECORD, record)
         # One at this step or later can only be a damaged one that the resume passed over.
-        self._remove([found for found in steps_in(self._folder) if found >= record.step])
-        draft.rename(self._folder / f"step-{record.step}")
-        flush_to_disk(self._folder)
+        later = (self._folder / f"step-{step}" for step in steps_in(self._folder) if step >= record.step)
+        for damaged in (folder for folder in later if folder != draft):
+            remove_folder(damaged, CHECKPOINT_RECORD)
+        move_folder(draft, self._folder / f"step-{record.step}", CHECKPOINT_RECORD)
 
-    def _keep_newest(self, count: int) -> None:
+    def _keep_newest(self, newest: int, count: int) -> None:
         (self._folder / NO_CHECKPOINT_YET).unlink(missing_ok=True)
-        self._remove(steps_in(self._folder)[:-count])
-
-    def _remove(self, steps: list[int]) -> None:
-        for step in steps:
-            # Renamed first, so that being killed here leaves no half of a checkpoint under its own name.
-            old = self._folder / f"{STAGING_PREFIX}old-{step}-{time.time_ns()}"
-            shutil.rmtree((self._folder / f"step-{step}").rename(old), ignore_errors=True)
+        for step in [step for step in steps_in(self._folder) if step <= newest][:-count]:
+            remove_folder(self._folder / f"step-{step}", CHECKPOINT_RECORD)

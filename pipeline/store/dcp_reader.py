@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from pipeline.errors import UserError
+from pipeline.filesystem.buckets import Place
+from pipeline.filesystem.files import read_span
 
 
 class _Inert:
@@ -26,16 +28,16 @@ class _InertUnpickler(pickle.Unpickler):
         return _Inert
 
 
-def read_dcp(folder: Path) -> dict[str, Tensor]:
+def read_dcp(folder: Place) -> dict[str, Tensor]:
     try:
         metadata = _InertUnpickler(io.BytesIO((folder / ".metadata").read_bytes())).load()
         places = metadata.fields["storage_data"].items()
-        return {index.fields["fqn"]: _read_tensor(folder, place.fields) for index, place in places}
+        return {index.fields["fqn"]: _read_tensor(folder, where.fields) for index, where in places}
     except (pickle.UnpicklingError, AttributeError, LookupError, TypeError, EOFError, RuntimeError):
         raise UserError(f"{folder} holds something other than tensors, so it is not resumed. Remove it.") from None
 
 
-def _read_tensor(folder: Path, place: dict[str, Any]) -> Tensor:
-    with (folder / Path(place["relative_path"]).name).open("rb") as file:
-        file.seek(place["offset"])
-        return torch.load(io.BytesIO(file.read(place["length"])), map_location="cpu", weights_only=True)
+def _read_tensor(folder: Place, where: dict[str, Any]) -> Tensor:
+    span = range(where["offset"], where["offset"] + where["length"])
+    content = read_span(folder / Path(where["relative_path"]).name, span)
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)

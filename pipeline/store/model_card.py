@@ -1,16 +1,14 @@
 """What a model file says about itself. It is read from the file's header, with no torch and no weights."""
 
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import msgspec
-from safetensors import SafetensorError, safe_open
 
 from pipeline.config.plugins import module_of
 from pipeline.errors import UserError
-from pipeline.filesystem.files import file_sha256, require_version
-from pipeline.filesystem.urls import local_path
+from pipeline.filesystem.buckets import Place, place
+from pipeline.filesystem.files import file_sha256, file_size, read_span, require_version
 from pipeline.imaging.images import Resize, Size
 from pipeline.imaging.tiling import Tiling
 from pipeline.imaging.tones import AS_STORED, Tones
@@ -23,6 +21,7 @@ from pipeline.store.published import is_published, published_model
 
 VERSION = 2
 SUFFIX = ".safetensors"
+_MAX_HEADER_BYTES = 10**8  # safetensors' own limit
 
 
 class ModelCard(msgspec.Struct, frozen=True):
@@ -52,12 +51,12 @@ def is_model_file(name: str) -> bool:
     return name.lower().endswith(SUFFIX) or is_published(name)
 
 
-def model_path(name: str | Path) -> Path:
+def model_path(name: str | Place) -> Place:
     """A published model is fetched, if it is not in the cache yet."""
-    return published_model(str(name)) if is_published(str(name)) else local_path(name)
+    return published_model(str(name)) if is_published(str(name)) else place(name)
 
 
-def identify(path: Path) -> tuple[Card, str]:
+def identify(path: Place) -> tuple[Card, str]:
     """The card and the hash of a model file or an ONNX file."""
     if is_onnx_file(path):
         return read_onnx(path)[0], file_sha256(path)
@@ -83,14 +82,13 @@ def parse_card(fields: dict[str, Any], version: int) -> tuple[ModelCard, Origins
     return msgspec.convert(fields, ModelCard), origins
 
 
-def read_header(path: Path) -> Header:
-    if not path.is_file():
+def read_header(path: Place) -> Header:
+    if (size := file_size(path)) is None:
         raise UserError(f"{path}: no such model file. Check the path.")
     if is_onnx_file(path):
         raise UserError(f"{path}: only eval, predict and Detector take an ONNX file. Name the {SUFFIX} file here.")
     try:
-        with safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
+        metadata = _read_metadata(path, size)
         if not metadata.keys() >= {"version", "classes"}:
             raise ValueError("it has no description of a network")
         require_version(version := int(metadata["version"]), VERSION, path)
@@ -100,8 +98,25 @@ def read_header(path: Path) -> Header:
             raise ValueError("its head does not fit its classes")
         check_size(card.architecture, card.size, str(path))
         return Header(card, metadata["sha256"], origins)
-    except (SafetensorError, msgspec.MsgspecError, LookupError, ValueError, RecursionError) as error:
+    except (msgspec.MsgspecError, LookupError, ValueError, RecursionError) as error:
         raise UserError(
             f"{path} is damaged or not one of our model files: {error}. Copy it again, "
             "or convert Darknet files with yolov3 import."
         ) from None
+
+
+class _HeaderPart(msgspec.Struct):
+    data_offsets: tuple[int, int] = (0, 0)
+
+
+def _read_metadata(path: Place, size: int) -> dict[str, str]:
+    """safetensors' own reader would need the whole of a remote file. The header is its length, and then JSON."""
+    length = int.from_bytes(read_span(path, range(8)), "little") if size else 0
+    if not 0 < length <= min(_MAX_HEADER_BYTES, size - 8):
+        raise ValueError("it does not start with a safetensors header")
+    header = msgspec.json.decode(read_span(path, range(8, 8 + length)), type=dict)
+    metadata = msgspec.convert(header.pop("__metadata__", {}), dict[str, str])
+    tensors = msgspec.convert(list(header.values()), list[_HeaderPart])
+    if 8 + length + max((tensor.data_offsets[1] for tensor in tensors), default=0) != size:
+        raise ValueError("its length is not that of its tensors")
+    return metadata

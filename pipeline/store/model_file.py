@@ -11,7 +11,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from pipeline.errors import UserError
-from pipeline.filesystem.files import atomic_write
+from pipeline.filesystem.buckets import Place
+from pipeline.filesystem.files import atomic_write, local_copy
 from pipeline.model.darknet.cfg import Cfg
 from pipeline.model.darknet.parts import by_part, split_layers
 from pipeline.model.darknet.weights import covered_layers, read_weights
@@ -19,7 +20,7 @@ from pipeline.model.network import Network
 from pipeline.store.model_card import Header, ModelCard, read_header, require_plugin
 
 
-def save_model(path: Path, card: ModelCard, weights: dict[str, Tensor]) -> None:
+def save_model(path: Place, card: ModelCard, weights: dict[str, Tensor]) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
     metadata = Header(card, sha256="").as_metadata()
     metadata["sha256"] = _digest(metadata, tensors)
@@ -37,12 +38,12 @@ def save_darknet_model(path: Path, cfg: Cfg, weights: Path, classes: list[str], 
 
 
 @torch.random.fork_rng(devices=[])  # Building the network draws first weights.
-def load_model(path: Path, plugins: Collection[str] = ()) -> tuple[ModelCard, Network]:
+def load_model(path: Place, plugins: Collection[str] = ()) -> tuple[ModelCard, Network]:
     """`plugins` are the modules that the user allows the file to import."""
     header = read_header(path)
     require_plugin(header.card, plugins, path)
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with local_copy(path) as copy, safetensors.safe_open(copy, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  # It is not a dict.
             if _digest(file.metadata(), tensors) != header.sha256:
                 raise RuntimeError("its content does not match its hash")

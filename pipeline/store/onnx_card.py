@@ -1,11 +1,11 @@
 """What one of our ONNX files says about itself, as JSON in its metadata."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from pipeline.errors import UserError, missing_extra
+from pipeline.filesystem.buckets import Place
 from pipeline.filesystem.files import read_bytes, require_version
 from pipeline.imaging.images import PADDING, Resize, Size
 from pipeline.imaging.tiling import Tiling
@@ -43,8 +43,8 @@ class OnnxCard(msgspec.Struct, frozen=True):
     end_to_end: bool = False
 
     def as_metadata(self) -> dict[str, str]:
-        preprocessing = {"size": self.size, "resize": self.resize, "padding": PADDING, "channels": "RGB"}
-        preprocessing |= {"divide_by": 255, **msgspec.to_builtins(self.tones), "steps": _STEPS}
+        preprocessing: dict[str, object] = {"size": self.size, "resize": self.resize, "padding": PADDING}
+        preprocessing |= {"channels": "RGB", "divide_by": 255, **msgspec.to_builtins(self.tones), "steps": _STEPS}
         preprocessing |= {"tiling": self.tiling} if self.tiling else {}
         fields = {name: getattr(self, name) for name in ("classes", "category_ids", "precision", "end_to_end")}
         fields |= {"version": VERSION, "preprocessing": preprocessing}
@@ -55,7 +55,7 @@ def is_onnx_file(name: object) -> bool:
     return str(name).lower().endswith(".onnx")
 
 
-def read_onnx(path: Path) -> tuple[OnnxCard, "ModelProto"]:
+def read_onnx(path: Place) -> tuple[OnnxCard, "ModelProto"]:
     try:
         import onnx
         import onnxruntime  # noqa: F401

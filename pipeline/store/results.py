@@ -2,18 +2,18 @@
 
 import contextlib
 import re
-from pathlib import Path
 from typing import Any
 
 from pipeline.config.schema import AUTO, EvalConfig
 from pipeline.data.classes import describe_classes
 from pipeline.errors import UserError
+from pipeline.filesystem.buckets import Place
 from pipeline.filesystem.files import fingerprint, read_json
 from pipeline.store.model_card import read_header
-from pipeline.store.run_folder import RunFolder
+from pipeline.store.run_folder import METRICS, RunFolder
 
 VERSION = 1
-METRICS, DETECTIONS, DIAGNOSIS = "metrics.json", "detections.json", "diagnosis.json"
+DETECTIONS, DIAGNOSIS = "detections.json", "diagnosis.json"
 
 Result = dict[str, Any]
 
@@ -38,7 +38,7 @@ def variant_name(measured: Result, own: Result) -> str:
     return ",".join(text(key, measured.get(key)) for key in own if measured.get(key) != own[key])
 
 
-def of_model(model: Path) -> Result:
+def of_model(model: Place) -> Result:
     return of_hash(read_header(model).sha256)
 
 
@@ -46,7 +46,7 @@ def of_hash(sha256: str) -> Result:
     return {"version": VERSION, "model_sha256": sha256}
 
 
-def standing_result(folder: Path, wanted: Result) -> Result | None:
+def standing_result(folder: Place, wanted: Result) -> Result | None:
     """The result in a folder, if it was measured under these conditions."""
     try:
         result = read_json(folder / METRICS, dict, "a result")

@@ -1,11 +1,9 @@
 """The layout of a run folder, and the rule that it holds one experiment, trained by one job at a time."""
 
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -13,13 +11,16 @@ import msgspec
 from pipeline.config.load import PROVENANCE, load_config, read_yaml, to_yaml
 from pipeline.config.schema import Config, settings
 from pipeline.errors import UserError
-from pipeline.filesystem.files import read_json, remove_drafts, require_version, write_bytes
+from pipeline.filesystem.buckets import BucketPath, Place
+from pipeline.filesystem.files import read_json, require_version, write_bytes
+from pipeline.filesystem.folders import remove_drafts, remove_folder
 from pipeline.filesystem.locks import is_locked, locked
 from pipeline.store.model_card import SUFFIX
 from pipeline.store.provenance import VERSION, Provenance
 
 # It lies among the checkpoints until there is one, and so tells an early kill from their deletion.
 NO_CHECKPOINT_YET = ".none-yet"
+CHECKPOINT_RECORD, METRICS = "checkpoint.json", "metrics.json"  # Each is written last, and makes its folder count.
 
 
 class HeldOutImage(msgspec.Struct):
@@ -30,52 +31,60 @@ class HeldOutImage(msgspec.Struct):
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    path: Place
     variant: str = ""  # names the results of other settings than the run's own
 
     @property
-    def config_file(self) -> Path:
+    def is_remote(self) -> bool:
+        return isinstance(self.path, BucketPath)
+
+    @property
+    def logs_dir(self) -> Place:
+        return self.path / "logs"
+
+    @property
+    def config_file(self) -> Place:
         return self.path / "config.yaml"
 
     @property
-    def metrics_file(self) -> Path:
+    def metrics_file(self) -> Place:
         return self.path / "metrics.jsonl"
 
     @property
-    def checkpoints_dir(self) -> Path:
+    def checkpoints_dir(self) -> Place:
         return self.path / "checkpoints"
 
     @property
-    def models_dir(self) -> Path:
+    def models_dir(self) -> Place:
         return self.path / "models"
 
     @property
-    def holdout_file(self) -> Path:
+    def holdout_file(self) -> Place:
         return self.path / "holdout.json"
 
     @property
-    def outcome_file(self) -> Path:
+    def outcome_file(self) -> Place:
         """How the last trainer ended, if it could say."""
         return self.path / ".outcome"
 
     @property
-    def batch_picture(self) -> Path:
+    def batch_picture(self) -> Place:
         return self.path / "batch.jpg"
 
     @property
-    def report_file(self) -> Path:
+    def report_file(self) -> Place:
         return self.path / "report.html"
 
     @property
-    def trainer_lock(self) -> Path:
+    def trainer_lock(self) -> Place:
         return self.path / ".trainer.lock"
 
     @property
-    def reporter_lock(self) -> Path:
+    def reporter_lock(self) -> Place:
         """Held by the evaluator that chooses the best model, writes the report and logs to W&B."""
         return self.path / ".reporter.lock"
 
-    def scorer_lock(self, step: int) -> Path:
+    def scorer_lock(self, step: int) -> Place:
         return self.path / "eval" / self.variant / f".step-{step}.lock"
 
     def state(self, total_steps: int) -> Literal["training", "finished", "stopped"]:
@@ -83,15 +92,18 @@ class RunFolder:
             return "training"
         return "finished" if self.model_file(total_steps).exists() else "stopped"
 
-    def model_file(self, name: int | str) -> Path:
+    def model_file(self, name: int | str) -> Place:
         """By step, or "last" or "best"."""
         return self.models_dir / (f"step-{name}{SUFFIX}" if isinstance(name, int) else f"{name}{SUFFIX}")
 
-    def result_dir(self, step: int) -> Path:
+    def result_dir(self, step: int) -> Place:
         return self.path / "eval" / self.variant / f"step-{step}"
 
     def model_steps(self) -> list[int]:
         return steps_in(self.models_dir, SUFFIX)
+
+    def model_times(self) -> dict[int, float]:
+        return {step: path.stat().st_mtime for step, path in by_step(self.models_dir, SUFFIX).items()}
 
     def has_results(self) -> bool:
         return any(any(folder.glob("[!.]*")) for folder in (self.checkpoints_dir, self.models_dir))
@@ -142,11 +154,12 @@ class RunFolder:
         with locked(self.trainer_lock, wait) as held:
             if not held:
                 raise UserError(f"Another trainer is running in {self.path}. Stop it, or choose another run.dir.")
-            remove_drafts(self.checkpoints_dir)
-            with locked(self.reporter_lock, wait=False) as no_reporter:
-                if no_reporter:  # It may be writing the best model or the report.
-                    remove_drafts(self.path)
-                    remove_drafts(self.models_dir)
+            remove_drafts(self.checkpoints_dir, CHECKPOINT_RECORD)
+            if not self.is_remote:  # There a single file is never left half written.
+                with locked(self.reporter_lock, wait=False) as no_reporter:
+                    if no_reporter:  # It may be writing the best model or the report.
+                        remove_drafts(self.path)
+                        remove_drafts(self.models_dir)
             yield
 
     def record(self, config: Config, new: Provenance, steps_done: int) -> Provenance:
@@ -159,7 +172,7 @@ class RunFolder:
         return provenance
 
     def forget_result(self, step: int) -> None:
-        shutil.rmtree(self.result_dir(step), ignore_errors=True)
+        remove_folder(self.result_dir(step), METRICS)
 
 
 def identity(config: Config, inputs: dict[str, str]) -> dict[str, Any]:
@@ -171,7 +184,11 @@ def content_name(digest: str) -> str:
     return f"content {digest[:16]}"
 
 
-def steps_in(folder: Path, suffix: str = "") -> list[int]:
+def steps_in(folder: Place, suffix: str = "") -> list[int]:
     """The N of each step-N in a folder, in rising order."""
-    names = (re.fullmatch(rf"step-(\d+){re.escape(suffix)}", path.name) for path in folder.glob("step-*"))
-    return sorted(int(name[1]) for name in names if name)
+    return list(by_step(folder, suffix))
+
+
+def by_step(folder: Place, suffix: str) -> dict[int, Place]:
+    names = ((re.fullmatch(rf"step-(\d+){re.escape(suffix)}", path.name), path) for path in folder.glob("step-*"))
+    return dict(sorted(((int(name[1]), path) for name, path in names if name), key=lambda pair: pair[0]))

@@ -1,12 +1,15 @@
 """The places beyond metrics.jsonl that get a run's scalars: W&B, and TensorBoard if it is asked for."""
 
 import importlib.util
+from contextlib import ExitStack
+from pathlib import Path
 
 import msgspec
 
 from pipeline.config.load import shareable
 from pipeline.config.schema import Config, TrackingConfig
 from pipeline.errors import missing_extra
+from pipeline.filesystem.folders import written_locally
 from pipeline.store.provenance import Provenance
 from pipeline.store.run_folder import RunFolder
 from pipeline.tracking.metrics_log import Row
@@ -18,22 +21,25 @@ def check_sinks(tracking: TrackingConfig) -> None:
         raise missing_extra("tracking.tensorboard=true", "tensorboard")
 
 
-def wandb_run_of(config: Config, provenance: Provenance, run: RunFolder, job: Job) -> WandbRun:
+def wandb_run_of(config: Config, provenance: Provenance, run: RunFolder, job: Job, folder: Path) -> WandbRun:
+    """`folder` gets W&B's own files."""
     described = shareable(config) | {"provenance": msgspec.to_builtins(provenance)}
-    return WandbRun(config.tracking, run.path.resolve(), provenance.run_id, described, job)
+    return WandbRun(config.tracking, run.path.resolve().name, folder.resolve(), provenance.run_id, described, job)
 
 
 class Sinks:
     def __init__(self, config: Config, provenance: Provenance, run: RunFolder, job: Job, resumed_step: int = 0) -> None:
         check_sinks(config.tracking)
-        self.wandb = WandbSink(wandb_run_of(config, provenance, run, job))
+        self._uploads = ExitStack()
+        folder = self._uploads.enter_context(written_locally(run.path))
+        self.wandb = WandbSink(wandb_run_of(config, provenance, run, job, folder))
         self._board = None
         if config.tracking.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             # The purge hides the steps that a killed trainer logged past its last checkpoint.
             purge_step = resumed_step + 1 if job == "train" else None
-            self._board = SummaryWriter(run.path / "tensorboard" / job, purge_step=purge_step, max_queue=1000)
+            self._board = SummaryWriter(folder / "tensorboard" / job, purge_step=purge_step, max_queue=1000)
 
     def log_to_tensorboard(self, row: Row) -> None:
         if self._board:
@@ -44,3 +50,4 @@ class Sinks:
         if self._board:
             self._board.close()
         self.wandb.close(outcome)
+        self._uploads.close()

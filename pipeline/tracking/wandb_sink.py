@@ -80,7 +80,8 @@ class WandbRun:
     """The trainer and the evaluator each have a W&B run, in one group: two writers to one run would lose history."""
 
     tracking: TrackingConfig
-    run_dir: Path
+    run_name: str
+    folder: Path
     run_id: str
     config: dict[str, Any]
     job: Job
@@ -92,7 +93,7 @@ class WandbRun:
     @contextmanager
     def staging_in_run_folder(self) -> Iterator[None]:
         """Tables and artifacts would otherwise be copied to the user's home."""
-        staging = str(self.run_dir / "wandb")
+        staging = str(self.folder / "wandb")
         os.environ.setdefault(_DATA_DIR, staging)
         try:
             yield
@@ -120,7 +121,7 @@ class WandbRun:
         )
         # In a sweep W&B imposes the trial's id, and looks for the AP there. So evaluation then continues that run.
         job = "train" if sweep_trial() else self.job
-        name, suffix = self.tracking.name or self.run_dir.name, "" if job == "train" else f"-{job}"
+        name, suffix = self.tracking.name or self.run_name, "" if job == "train" else f"-{job}"
         run = wandb.init(
             mode=mode,
             project=project_name(self.tracking.project),
@@ -131,7 +132,7 @@ class WandbRun:
             group=f"{name[:100]}-{self.run_id}",
             job_type=job,
             resume="allow",
-            dir=self.run_dir,
+            dir=self.folder,
             config=self.config,
             settings=settings,
         )

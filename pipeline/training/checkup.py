@@ -71,7 +71,10 @@ class Checkup:
                 raise UserError(f"{path} cannot be locked: {error.strerror}. {remedy}") from None
         if not is_seen:
             raise UserError(f"A lock on {path} does not reach the other nodes. {remedy}")
-        return world.on_main(lambda: f"shared, with locks and {shutil.disk_usage(path.parent).free / 1e9:,.0f} GB free")
+        if self.plan.run.is_remote:
+            return "shared, in a bucket"
+        free = world.on_main(lambda: shutil.disk_usage(str(path.parent)).free)
+        return f"shared, with locks and {free / 1e9:,.0f} GB free"
 
     def loader(self) -> str:
         consistency.check_data(self.plan, self.world)

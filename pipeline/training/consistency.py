@@ -4,12 +4,12 @@ import socket
 import time
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from pipeline.config.schema import Config
 from pipeline.data.splits import open_splits
 from pipeline.errors import UserError
+from pipeline.filesystem.buckets import Place
 from pipeline.planning.plan import Plan
 from pipeline.runtime.contract import RankSettings
 from pipeline.runtime.distributed import World
@@ -36,7 +36,7 @@ def check_data(plan: Plan, world: World) -> None:
 
 
 def check_run_folder(plan: Plan, world: World) -> None:
-    def leave_token() -> Path:
+    def leave_token() -> Place:
         (token := plan.run.path / f".shared-{uuid.uuid4().hex}").touch()
         return token
 
@@ -49,7 +49,7 @@ def check_run_folder(plan: Plan, world: World) -> None:
     if world.size > 1:
         token = world.on_main(leave_token)
         try:
-            _require_same(world, run_folder, "Put run.dir on a file system that all nodes mount")
+            _require_same(world, run_folder, "Put run.dir on a file system that all nodes mount, or in s3:// or gs://")
         finally:
             for left in plan.run.path.glob(".shared-*") if world.is_main else ():
                 left.unlink()

@@ -8,6 +8,7 @@ from torch import Tensor
 from pipeline.data.batch import Batch
 from pipeline.filesystem.files import atomic_write, link_file, write_bytes
 from pipeline.filesystem.outages import riding_out
+from pipeline.filesystem.sparing import Sparing
 from pipeline.imaging.drawing import contact_sheet, draw_boxes
 from pipeline.planning.plan import Plan
 from pipeline.store.model_file import save_model
@@ -31,6 +32,7 @@ class Recorder:
         self._sinks = Sinks(plan.config, provenance, self._run, "train", first_step)
         self._sinks.wandb.submit(partial(send_rows, read_rows(self._run.metrics_file)))
         self._progress = ProgressDisplay(first_step, dataset.total_steps, dataset.order.steps_per_epoch)
+        self._looks = Sparing()
         self._awaited: list[int] = []  # the newest models that have no result yet
 
     def record(self, step: int, batch: Batch, row: Row | None) -> None:
@@ -42,7 +44,7 @@ class Recorder:
             self._sinks.log_to_tensorboard(row)
             self._sinks.wandb.submit(partial(send_rows, [row], is_new=True))
             with suppress(OSError):  # It is only for show, and the next row tries again.
-                self._show_new_result()
+                self._looks.call(self._show_new_result)
             self._progress.show(row)
 
     def save_model(self, step: int, weights: dict[str, Tensor]) -> None:

@@ -7,7 +7,7 @@ from pipeline.filesystem.outages import riding_out
 from pipeline.planning.plan import Plan
 from pipeline.runtime.distributed import World
 from pipeline.store.checkpoints import CheckpointWriter
-from pipeline.store.run_folder import steps_in
+from pipeline.store.run_folder import CHECKPOINT_RECORD
 from pipeline.training.divergence import RunningStatistics, require_sound_state
 from pipeline.training.recorder import Recorder
 from pipeline.training.state import TrainState
@@ -82,7 +82,7 @@ class Saver:
             (step, statistics), self._rescuable = self._rescuable, None
             try:
                 self._checkpoints.is_idle(_EARLIER_WRITE_SECONDS)
-                if step not in steps_in(folder) and self._state.has_finite_weights():
+                if not (folder / f"step-{step}" / CHECKPOINT_RECORD).exists() and self._state.has_finite_weights():
                     statistics.restore()  # The next step's forward pass may have run.
                     self._recorder.flush_to_disk()
                     writer = CheckpointWriter(folder, self._plan.card, alone, outage_minutes=0)

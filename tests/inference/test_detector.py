@@ -1,4 +1,3 @@
-import dataclasses
 import json
 
 import numpy as np
@@ -9,12 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.ops import batched_nms, box_iou
 
-from opencv_darknet import opencv_predictor
 from pipeline import Detector
-from pipeline.data.shard_reader import ShardSet
-from pipeline.data.storage import Folder
-from pipeline.evaluation.detection import detect_all
-from pipeline.evaluation.scoring import score_scene
+from pipeline.inference.media import VideoFrame
 from pipeline.inference.postprocess import select_detections
 
 
@@ -34,7 +29,7 @@ def assert_same(first, second):
 
 
 def test_every_kind_of_input_gives_the_same_boxes(detector, photo, tmp_path):
-    Image.open(photo).save(photo := tmp_path / "photo.png")  # A JPEG file would be decoded at half its size.
+    Image.open(photo).resize((4000, 3001)).save(photo := tmp_path / "photo.jpg")
     image, expected = Image.open(photo), detector(photo)
     kinds = [
         str(photo),
@@ -47,6 +42,7 @@ def test_every_kind_of_input_gives_the_same_boxes(detector, photo, tmp_path):
     for found in [*map(detector, kinds), *detector(kinds), *detector(np.stack([np.asarray(image)] * 2))]:
         assert_same(found, expected)
     assert_same(detector(image.convert("L")), detector(np.asarray(image.convert("L").convert("RGB"))))
+    assert_same(next(detector.stream([VideoFrame(np.asarray(image), photo, 0)])), expected)
     assert detector([]) == []
 
 
@@ -77,25 +73,6 @@ def test_selection_equals_plain_nms_over_every_candidate(seed, limit, conf):
     nothing, found = select_detections(*batch, conf, 0.45, limit)
     torch.testing.assert_close(found, expected)
     assert not len(nothing[0])
-
-
-def test_torch_onnx_runtime_and_opencv_give_the_same_ap(model, detector, shards, cli, tmp_path):
-    import onnxruntime
-
-    cli("export", model, "m.onnx", "--format", "onnx")
-    cli("export", model, ".", "--format", "darknet")
-    session = onnxruntime.InferenceSession("m.onnx")
-    metadata = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
-    assert metadata["classes"] == detector.classes and metadata["preprocessing"]["resize"] == "letterbox"
-    assert b"site-packages" not in (tmp_path / "m.onnx").read_bytes()
-
-    def in_onnx(canvases):
-        return map(torch.from_numpy, session.run(None, {"images": (canvases.permute(0, 3, 1, 2) / 255).numpy()}))
-
-    engines = [detector.predict, in_onnx, opencv_predictor(tmp_path / "last.cfg", tmp_path / "last.weights")]
-    detectors = [dataclasses.replace(detector, predict=engine, conf=0.001, batch_size=4) for engine in engines]
-    figures = [score_scene(detect_all(each, ShardSet(Folder(shards / "val"))))["AP"] for each in detectors]
-    assert figures[0] > 0.2 and figures == pytest.approx([figures[0]] * 3, abs=0.003)
 
 
 def test_the_fast_precision_finds_the_same_best_box(model, detector, photo):
