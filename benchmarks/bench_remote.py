@@ -1,10 +1,8 @@
 """Training speed from HTTP and S3 servers on loopback, with and without 50 ms added to each request."""
 
-import logging
 import os
 import sys
 import time
-import urllib.request
 from pathlib import Path
 
 from pipeline.config.load import load_config
@@ -18,7 +16,8 @@ from pipeline.training.trainer import Trainer
 from timing import YOLOV3, run, shards_of, spread, workplace
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from servers import FaultyProxy, FileServer, s3_environment, s3_server, serving
+from object_stores import s3_environment, s3_server
+from servers import FaultyProxy, FileServer, serving
 
 STEPS, ROUNDS, DELAY_SECONDS = 25, 5, 0.05
 
@@ -49,11 +48,9 @@ def compare(name: str, location: str, proxy: FaultyProxy) -> None:
 
 dataset, scratch = workplace()
 keep_freed_memory()
-logging.getLogger("werkzeug").setLevel(logging.ERROR)
 with serving(FileServer(shards_of(dataset, scratch))) as url, serving(proxy := FaultyProxy(url)) as proxied:
     compare("http", proxied, proxy)
-with s3_server() as url, serving(proxy := FaultyProxy(url)) as proxied:
-    urllib.request.urlopen(urllib.request.Request(f"{url}/bench", method="PUT")).close()
+with s3_server() as s3, serving(proxy := FaultyProxy(s3.endpoint)) as proxied:
     os.environ.update(s3_environment(proxied))
-    run(*YOLOV3, "shard", dataset, "s3://bench/shards")
-    compare("s3", "s3://bench/shards", proxy)
+    run(*YOLOV3, "shard", dataset, f"{s3.bucket}/shards")
+    compare("s3", f"{s3.bucket}/shards", proxy)

@@ -13,8 +13,10 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else 
 import hypothesis
 import pytest
 
+from object_stores import s3_environment, s3_server
 from pipeline.cli import main
 from pipeline.data.scenes import write_scenes
+from pipeline.filesystem import buckets, remote
 from support import micro_settings, real_data
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -56,6 +58,26 @@ def refused(cli):
         return printed.partition("error: ")[2]
 
     return call
+
+
+@pytest.fixture
+def use_storage(monkeypatch):
+    """Point this process and its children at an emulator."""
+
+    def use(variables):
+        for name, value in (variables | {"YOLOV3_HOLD_SECONDS": "2"}).items():
+            monkeypatch.setenv(name, value)
+        remote._file_system.cache_clear()
+
+    yield use
+    buckets.write_guards.clear()
+
+
+@pytest.fixture
+def s3(use_storage):
+    with s3_server() as server:
+        use_storage(s3_environment(server.endpoint))
+        yield server
 
 
 @pytest.fixture(scope="session")

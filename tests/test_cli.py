@@ -17,13 +17,11 @@ def test_help_imports_no_heavy_library():
 def test_a_url_never_becomes_a_local_folder(shards, model, scenes, refused, capsys, tmp_path):
     url = "s3://key:hunter2@bucket/run"
     for key in ("run.dir", "data.cache_dir", "model.weights"):
-        assert f"{key}: s3://_secret_@bucket/run is a URL" in refused(
-            "run", "quick", *micro_settings(shards, "run", f"{key}={url}")
-        )
-    for command in (["predict", model, scenes / "val", "--out", url], ["export", model, url, "--format=darknet"]):
-        with pytest.raises(SystemExit):
-            main(list(map(str, command)))
-        assert "s3://_secret_@bucket/run is a URL" in capsys.readouterr().err
+        settings = micro_settings(shards, "run", f"{key}={url}")
+        assert f"{key}: s3://_secret_@bucket/run " in refused("run", "quick", *settings)
+    with pytest.raises(SystemExit):
+        main(list(map(str, ["predict", model, scenes / "val", "--out", url])))
+    assert "s3://_secret_@bucket/run is a URL" in capsys.readouterr().err
     with pytest.raises(UserError, match="is a URL"):
-        pipeline.export(model, url, format="darknet")
+        pipeline.export(model, "ftp://127.0.0.1/model", format="darknet")
     assert not list(tmp_path.iterdir())

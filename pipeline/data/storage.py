@@ -49,6 +49,8 @@ class Folder:
         if not self.is_remote:
             return riding_out(lambda: _read_local(Path(file.location), span), file, self.access.outage_minutes)
         limits = {"start": span.start, "end": span.stop} if span else {}
+        if self.scheme == "s3":  # Without a range s3fs first asks for the size, and a refusal of that gives no cause.
+            limits.setdefault("start", 0)
         content = file._call(lambda system, url: system.cat_file(url, timeout=self.access.timeout_seconds, **limits))
         # A server that knows nothing of ranges sends the whole file.
         return content[span.start : span.stop] if span and len(content) > len(span) else content

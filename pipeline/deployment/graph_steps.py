@@ -61,7 +61,7 @@ def search(
     shown = op.Slice(pixels, op.Max(-origin, 0), size - origin, axes)
     before = op.Max(origin, 0)
     bars = op.Concat(before, size - before - op.Shape(shown, start=2), axis=0)
-    canvas = op.Pad(shown, bars, op.CastLike(PADDING, shown), axes)
+    canvas = op.Pad(shown, bars, op.Cast(PADDING, to=FLOAT.dtype), axes)
     boxes, scores = steps.network(op.Reshape(canvas, op.Concat(op.Shape(pixels, end=2), size, axis=0)) / 255.0)
     rows = best_apart(boxes, scores, conf, iou, limit)
 

@@ -33,7 +33,17 @@ def plain_graph(predictor: Predictor, size: Size) -> ModelProto:
             verbose=False,
         )
     assert program is not None
-    return program.model_proto
+    return _with_gates_apart(program.model_proto)
+
+
+def _with_gates_apart(model: ModelProto) -> ModelProto:
+    """OpenCV takes any product with a HardSigmoid for a HardSwish, and so would break MobileNet's channel gates."""
+    nodes = model.graph.node
+    for index, gate in reversed(list(enumerate(nodes))):
+        if gate.op_type == "HardSigmoid":
+            name, gate.output[0] = gate.output[0], f"{gate.output[0]}_gate"
+            nodes.insert(index + 1, helper.make_node("Relu", gate.output, [name], f"{gate.name}_apart"))
+    return model
 
 
 def end_to_end_graph(plain: ModelProto, card: OnnxCard, conf: float, iou: float, max_detections: int) -> ModelProto:

@@ -148,7 +148,7 @@ class BucketPath:
             except UserError:
                 raise
             except Exception as error:  # Each storage client has its own kinds.
-                if version is not None and is_conflict(error):
+                if version is not None and is_conflict(error, version):
                     raise Conflict from None
                 failure = in_our_terms(error, self)
             if pause is None or not is_passing(failure):

@@ -28,9 +28,10 @@ def transfer_seconds(size: int) -> float:
     return TIMEOUT_SECONDS + size / _LEAST_BYTES_PER_SECOND
 
 
-def is_conflict(error: Exception) -> bool:
+def is_conflict(error: Exception, version: str) -> bool:
     """Whether a request failed because the object is not at the version that it named."""
-    return isinstance(error, FileExistsError | FileNotFoundError) or http_status(error) == _PRECONDITION_FAILED
+    is_gone = isinstance(error, FileNotFoundError) and version != ABSENT
+    return is_gone or isinstance(error, FileExistsError) or http_status(error) == _PRECONDITION_FAILED
 
 
 class S3:

@@ -2,20 +2,19 @@ import itertools
 import json
 import os
 import shutil
-import urllib.request
-import uuid
 
 import pytest
 import torch
 
+from object_stores import s3_environment
 from pipeline.config.load import load_config
-from pipeline.data import cache, storage
+from pipeline.data import cache
 from pipeline.data.loader import create_loader
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.storage import Folder
 from pipeline.errors import Outage, UserError
 from pipeline.planning.plan import train_dataset
-from servers import FaultyProxy, FileServer, s3_environment, s3_server, serving
+from servers import FaultyProxy, FileServer, serving
 from support import CPU, LAUNCH, micro_settings, run
 
 FAULTS = [None, None, None, "cut", None, "stall", *[None] * 9, "cut", "cut", *[None] * 20, "stall", "cut"]
@@ -33,22 +32,8 @@ def assert_as_from_disk(found, shards):
 
 
 @pytest.fixture
-def use_s3(monkeypatch):
-    def use(endpoint):
-        for name, value in s3_environment(endpoint).items():
-            monkeypatch.setenv(name, value)
-        storage._file_system.cache_clear()
-
-    return use
-
-
-@pytest.fixture
-def bucket(use_s3):
-    name = uuid.uuid4().hex
-    with s3_server() as endpoint:
-        urllib.request.urlopen(urllib.request.Request(f"{endpoint}/{name}", method="PUT")).close()
-        use_s3(endpoint)
-        yield f"s3://{name}"
+def bucket(s3):
+    return s3.bucket
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -61,12 +46,12 @@ def test_http_gives_the_batches_of_the_disk_through_cuts_and_stalls(shards, work
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_s3_is_written_and_gives_the_batches_of_the_disk_through_cuts_and_stalls(
-    scenes, shards, bucket, use_s3, cli, workers
+    scenes, shards, bucket, use_storage, cli, workers
 ):
     cli("shard", scenes, f"{bucket}/scenes")
     assert "up to date" in cli("shard", scenes, f"{bucket}/scenes")
     with serving(proxy := FaultyProxy(os.environ["AWS_ENDPOINT_URL"], FAULTS)) as faulty:
-        use_s3(faulty)
+        use_storage(s3_environment(faulty))
         assert_as_from_disk(batches(f"{bucket}/scenes/train", workers=workers), shards)
     assert sorted(proxy.faults_made) == ["cut"] * 4 + ["stall"] * 2
 

@@ -14,6 +14,7 @@ from PIL import Image
 import pipeline
 from opencv_darknet import opencv_predictor
 from pipeline import Detector, UserError
+from pipeline.config.schema import ModelConfig
 from pipeline.data.shard_reader import ShardSet
 from pipeline.data.storage import Folder
 from pipeline.deployment.onnx_graph import as_file, end_to_end_graph
@@ -24,6 +25,7 @@ from pipeline.imaging.tiling import Tiling
 from pipeline.inference import cpu_kernels
 from pipeline.inference.onnx_runtime import network_feed
 from pipeline.model.specs import AnchorFreeHead
+from pipeline.planning.model_design import named_architecture
 from pipeline.store.model_card import read_header
 from pipeline.store.model_file import save_model
 from pipeline.store.onnx_card import read_onnx
@@ -38,7 +40,8 @@ def plain(model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def anchor_free(model, tmp_path_factory):
     card, path = read_header(model).card, tmp_path_factory.mktemp("anchor-free") / "model.safetensors"
-    card = replace(card, architecture=replace(card.architecture, head=AnchorFreeHead(len(card.classes), 16)))
+    architecture = named_architecture(ModelConfig(name="timm/mobilenetv3_small_050"))  # the default's family
+    card = replace(card, architecture=replace(architecture, head=AnchorFreeHead(len(card.classes), 32)))
     save_model(path, card, lively_network(card.architecture, card.size).state_dict())
     return pipeline.export(path, path.with_suffix(".onnx"), size=(96, 64))
 

@@ -5,7 +5,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import uuid
 from contextlib import ExitStack
 
 import psutil
@@ -13,39 +12,33 @@ import pytest
 
 from support import MAKE, ROOT, is_alive, logged_steps, micro_settings, needs, real_data, result_of, run, wait_for
 
-ADDRESSES = ["192.0.2.1", "192.0.2.2"]
-
 
 @pytest.fixture
-def two_hosts(tmp_path):
+def two_hosts(namespaces, tmp_path):
     """Two namespaces on one wire, each with an sshd. Gives their names, and a command prefix that runs in the first."""
-    names = [f"yolov3-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
+    names = namespaces.names
     run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key := tmp_path / "key"])
     (tmp_path / "known").write_text(f"* {key.with_suffix('.pub').read_text()}")
     (tmp_path / "ssh").write_text(
-        f"Host b\nHostName {ADDRESSES[1]}\nHost *\nIdentityFile {key}\nUserKnownHostsFile {tmp_path / 'known'}\n"
+        f"Host b\nHostName {namespaces.addresses[1]}\nHost *\nIdentityFile {key}\nUserKnownHostsFile {tmp_path / 'known'}\n"
     )
     os.makedirs("/run/sshd", exist_ok=True)  # noqa: PTH103
     with ExitStack() as undo:
         for name in names:
-            run(["ip", "netns", "add", name])
-            undo.callback(run, ["ip", "netns", "delete", name])
-        run(["ip", "-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1]])
-        for name, address in zip(names, ADDRESSES, strict=True):
-            for command in (f"addr add {address}/24 dev wire", "link set wire up", "link set lo up"):
-                run(["ip", "-n", name, *command.split()])
             options = [f"AuthorizedKeysFile={key}.pub", "StrictModes=no", "UsePAM=yes", f"PidFile={tmp_path / name}"]
             sshd = [shutil.which("sshd"), "-D", "-f", os.devnull, "-h", key, *(f"-o{option}" for option in options)]
             undo.callback(undo.enter_context(subprocess.Popen(["ip", "netns", "exec", name, *sshd])).terminate)
             wait_for((tmp_path / name).exists)
         yield (
             names,
-            ["ip", "netns", "exec", names[0], "env", "-u", "GLOO_SOCKET_IFNAME", f"SSH_ARGS=-F {tmp_path / 'ssh'}"],
+            [*namespaces.prefix(0), f"SSH_ARGS=-F {tmp_path / 'ssh'}"],
         )
 
 
 @needs("sshd", "ssh", "ip")
-def test_hosts_train_over_ssh_outlive_the_rendezvous_host_and_stop_with_the_launcher(two_hosts, shards, tmp_path):
+def test_hosts_train_over_ssh_outlive_the_rendezvous_host_and_stop_with_the_launcher(
+    two_hosts, namespaces, shards, tmp_path
+):
     def inside(namespace, word):
         found = map(psutil.Process, map(int, run(["ip", "netns", "pids", namespace]).stdout.split()))
         return [process for process in found if is_alive(process) and word in process.cmdline()]
@@ -64,7 +57,7 @@ def test_hosts_train_over_ssh_outlive_the_rendezvous_host_and_stop_with_the_laun
         "FI_PROVIDER=efa",
         *MAKE,
         "train",
-        f"HOSTS={ADDRESSES[0]},b",
+        f"HOSTS={namespaces.addresses[0]},b",
     ]
     with subprocess.Popen([*command, "RECIPE=quick", f"ARGS={settings}"], stdout=subprocess.PIPE, text=True) as make:
         try:

@@ -57,7 +57,7 @@ def test_a_failed_save_is_reported_and_the_last_good_one_survives(writer, tmp_pa
 def test_with_no_whole_checkpoint_a_run_does_not_quietly_start_again(writer, tmp_path):
     writer.save(1, {"w": torch.ones(1)}, keep=2)
     writer.wait()
-    (tmp_path / "step-1/rank-0-0.safetensors").unlink()
+    next(tmp_path.glob("step-1/rank-0-*")).unlink()
     with pytest.raises(UserError, match="Every checkpoint"):
         newest_checkpoint(tmp_path)
 
