@@ -57,7 +57,7 @@ bench: $(INSTALLED) ## run the benchmarks, beside ultralytics: [DATA=dir] [ARGS=
 gpu-check: ## run the CUDA tests and timings, with no network, in .venv or else in python3's own environment: [ARGS="--out file"]
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(wildcard $(INSTALLED)),$(BIN)/python,python3) benchmarks/gpu_check.py $(value ARGS)
 
-drill: $(INSTALLED) ## kill training and cut its storage at random moments, and check that it ends as if unbroken: [ARGS="--kills 26 --seed 0"]
+drill: $(INSTALLED) ## kill training and cut its storage at random moments, and check that it ends as if unbroken: [ARGS="--bucket --kills 26 --seed 0"]
 	$(BIN)/python benchmarks/fault_drill.py $(value ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt $(if $(TORCH_INDEX),other-torch)

@@ -17,6 +17,7 @@ import psutil
 
 from pipeline.data.scenes import write_scenes
 from pipeline.data.sharding import shard
+from pipeline.filesystem.buckets import Place
 from pipeline.store.model_card import read_header
 from pipeline.tracking.metrics_log import read_rows
 
@@ -76,10 +77,10 @@ def take_storage_away(job: psutil.Popen, run: Path, server: FileServer, seconds:
         print(f"  I/O errors in the run folder for {away:.1f} s, at step {step}", flush=True)
 
 
-def strike(
-    job: psutil.Popen, run: Path, fault: str, ranks: int, rng: random.Random, spent: set[psutil.Process]
-) -> None:
-    wait_for = partial(wait_on, job, run, fault)
+def choose_victim(
+    job: psutil.Popen, wait_for: Callable, fault: str, ranks: int, rng: random.Random, spent: set[psutil.Process]
+) -> psutil.Process:
+    """Once the job has started again."""
 
     def new_loaders() -> list[psutil.Process]:
         time.sleep(0.1)
@@ -89,10 +90,18 @@ def strike(
         return [loader for worker in generation if worker not in spent for loader in children(worker)]
 
     wait_for(lambda: len(new_loaders()) == ranks)
-    loaders, appeared = new_loaders(), time.time()
-    loader = rng.choice(loaders)
-    victim = {"loader worker": loader, "agent": loader.parent().parent()}.get(fault, loader.parent())
+    loader = rng.choice(loaders := new_loaders())
     spent.update(loader.parent() for loader in loaders)
+    if fault == "during a model's save":
+        return next(loader.parent() for loader in loaders if loader.parent().environ()["RANK"] == "0")
+    return {"loader worker": loader, "agent": loader.parent().parent()}.get(fault, loader.parent())
+
+
+def strike(
+    job: psutil.Popen, run: Path, fault: str, ranks: int, rng: random.Random, spent: set[psutil.Process]
+) -> None:
+    wait_for = partial(wait_on, job, run, fault)
+    victim, appeared = choose_victim(job, wait_for, fault, ranks, rng, spent), time.time()
     if fault.startswith("during") or rng.random() < 0.8:  # The rest fall while the job is loading its checkpoint.
         wait_for(lambda: any(path.stat().st_mtime > appeared and read_rows(path) for path in run.glob("metrics.jsonl")))
         wanted = len(read_rows(run / "metrics.jsonl")) + rng.randint(1, 6)
@@ -100,7 +109,6 @@ def strike(
     if fault == "during a checkpoint":
         wait_for(lambda: any(run.glob("checkpoints/.partial-step-*")))
     if fault == "during a model's save":
-        victim = next(loader.parent() for loader in loaders if loader.parent().environ()["RANK"] == "0")
         wait_for(lambda: any(run.glob("models/.partial-*")))
     time.sleep(rng.uniform(0, 0.001 if fault.startswith("during") else 0.1))
     victim.kill()
@@ -129,20 +137,27 @@ def drill(scratch: Path, ranks: int, kills: int, outage_seconds: float, rng: ran
         finally:
             if job.poll() is None:
                 job.kill()
+    return verdict(unbroken, broken, ranks, kills, steps) and not any(statuses)
+
+
+def verdict(unbroken: Path, broken: Place, ranks: int, kills: int, steps: int) -> bool:
     weights = {read_header(run / "models/last.safetensors").sha256 for run in (unbroken, broken)}
     once = [row["step"] for row in read_rows(broken / "metrics.jsonl")] == list(range(1, steps + 1))
-    verdict = f"{'the same' if len(weights) == 1 else 'OTHER'} weights, and {'each' if once else 'NOT each'} step once"
-    print(f"{kills} kills on {ranks} ranks: {verdict}")
-    return len(weights) == 1 and once and not any(statuses)
+    finding = f"{'the same' if len(weights) == 1 else 'OTHER'} weights, and {'each' if once else 'NOT each'} step once"
+    print(f"{kills} kills on {ranks} ranks: {finding}")
+    return len(weights) == 1 and once
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=25, help="for each world size")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--outage", type=float, default=60, help="seconds without the shard server")
+    parser.add_argument("--outage", type=float, default=60, help="seconds without the shard server, or the bucket")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bucket", action="store_true", help="keep the run in an S3 server on loopback")
     arguments = parser.parse_args()
+    if arguments.bucket:
+        from bucket_drill import drill
     with tempfile.TemporaryDirectory() as folder:
         write_scenes(Path(folder, "scenes"), {"train": 61, "val": 4})
         shard(Path(folder, "scenes"), str(Path(folder, "shards")))

@@ -36,6 +36,7 @@ def command(work: str, **options: object) -> list[str]:
             f"ultralytics=={VERSION}",
             "faster-coco-eval",
             "safetensors",
+            *("onnx", "onnxruntime", "onnxslim", "openvino", "nncf"),
             *same_torch,
         )
     return [str(ENVIRONMENT / "bin/python"), __file__, work, json.dumps(options, default=str)]
@@ -87,7 +88,7 @@ def scores(dataset: Path, folder: Path) -> dict:
 
 def load(model: str, scratch: str):
     """With all the threads: by itself it would leave a core idle."""
-    os.environ.update(YOLO_OFFLINE="true", YOLO_CONFIG_DIR=scratch)
+    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=scratch)
     os.environ.setdefault("YOLO_VERBOSE", "false")
     import torch
     from ultralytics import YOLO
@@ -147,8 +148,20 @@ def flops(model: str, scratch: str, imgsz: int) -> None:
     print(get_flops(network, imgsz))
 
 
+def export(model: str, scratch: str, **settings: object) -> None:
+    """Prints the path of what it wrote."""
+    sys.modules["openvino_telemetry"] = None  # It would report each use.
+    network = load(model, scratch)
+    if model.endswith(".yaml"):
+        network.ckpt = {}
+        network.save(saved := f"{scratch}/peer-{Path(model).stem}-{settings['imgsz']}.pt")
+        network = load(saved, scratch)
+    print(network.export(**settings))
+
+
 def serve_predictions(model: str, scratch: str, photos: list[str], imgsz: int) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
+    sys.modules["openvino_telemetry"] = None
     network = load(model, scratch)
     for batch in map(int, sys.stdin):
         start = time.perf_counter()
@@ -177,6 +190,7 @@ def serve_batches(scratch: str, data: str, batch: int, **settings: object) -> No
 
 if __name__ == "__main__":
     works = {
-        work.__name__: work for work in (save_pretrained, train, validate, flops, serve_predictions, serve_batches)
+        work.__name__: work
+        for work in (save_pretrained, train, validate, flops, export, serve_predictions, serve_batches)
     }
     works[sys.argv[1]](**json.loads(sys.argv[2]))

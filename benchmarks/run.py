@@ -11,7 +11,7 @@ from pipeline.data.scenes import write_scenes
 
 AGAINST_THE_PEER = ["evaluation", "training", "loader", "prediction"]
 NAMES = [*AGAINST_THE_PEER, "step", "pauses", "nodes", "memory", "commands", "scoring", "sharding", "remote"]
-NAMES += ["large_evaluation", "operations", "pixels"]
+NAMES += ["large_evaluation", "operations", "pixels", "bucket"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", help="a dataset in COCO's layout, with train and val; by default generated scenes")

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnxscript
+import onnxscript.optimizer
 import torch
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
@@ -73,7 +74,10 @@ def end_to_end_graph(plain: ModelProto, card: OnnxCard, conf: float, iou: float,
         step.to_function_proto() for step in vars(graph_steps).values() if isinstance(step, onnxscript.OnnxFunction)
     ]
     opsets = [_OPSET, helper.make_opsetid(domain, 1)]
-    return onnx.inliner.inline_local_functions(helper.make_model(graph, opset_imports=opsets, functions=functions))
+    model = onnx.inliner.inline_local_functions(helper.make_model(graph, opset_imports=opsets, functions=functions))
+    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)  # ONNX Runtime warns of the literals' casts.
+    onnxscript.optimizer.remove_unused_nodes(model)
+    return model
 
 
 def as_file(model: ModelProto, card: OnnxCard) -> bytes:

@@ -92,7 +92,6 @@ def _quantise(graph: ModelProto, nodes: list[NodeProto], canvases: list[np.ndarr
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             reduce_range=True,  # 7-bit weights, since sums of products overflow on CPUs that lack VNNI
-            extra_options={"CalibMovingAverage": True},  # The mean of each canvas's extremes leaves rare ones out.
         )
         return onnx.load(target)
 

@@ -95,7 +95,7 @@ def test_the_plain_file_runs_elsewhere(head, runtime, request, monkeypatch):
         ({"tiling": Tiling(1.0, 0.2)}, (100, 60)),
     ],
 )
-def test_the_end_to_end_graph_gives_the_detector_s_boxes(changes, shape, plain, scenes, tmp_path):
+def test_the_end_to_end_graph_gives_the_detector_s_boxes(changes, shape, plain, scenes, tmp_path, capfd):
     own, graph = read_onnx(plain)
     (tmp_path / "plain.onnx").write_bytes(as_file(graph, card := replace(own, **changes)))
     graph = end_to_end_graph(graph, card, 0.25, 0.45, 100)
@@ -110,7 +110,7 @@ def test_the_end_to_end_graph_gives_the_detector_s_boxes(changes, shape, plain, 
                 rows_of(Detector.load("whole.onnx", max_detections=100)(images[number])), rows
             )
     assert sum((expected[:, 4] > 0.4).any() for _, expected in pairs) > 2
-    assert not len(Detector.load("whole.onnx", conf=1)(images[0]))
+    assert not len(Detector.load("whole.onnx", conf=1)(images[0])) and "onnxruntime" not in capfd.readouterr().err
 
 
 def test_the_clients_in_the_docs_find_what_we_do(model, plain, scenes, cli):

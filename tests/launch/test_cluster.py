@@ -16,11 +16,11 @@ from support import MAKE, ROOT, is_alive, logged_steps, micro_settings, needs, r
 @pytest.fixture
 def two_hosts(namespaces, tmp_path):
     """Two namespaces on one wire, each with an sshd. Gives their names, and a command prefix that runs in the first."""
-    names = namespaces.names
+    names, second = namespaces.names, namespaces.addresses[1]
     run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key := tmp_path / "key"])
     (tmp_path / "known").write_text(f"* {key.with_suffix('.pub').read_text()}")
     (tmp_path / "ssh").write_text(
-        f"Host b\nHostName {namespaces.addresses[1]}\nHost *\nIdentityFile {key}\nUserKnownHostsFile {tmp_path / 'known'}\n"
+        f"Host b\nHostName {second}\nHost *\nIdentityFile {key}\nUserKnownHostsFile {tmp_path / 'known'}\n"
     )
     os.makedirs("/run/sshd", exist_ok=True)  # noqa: PTH103
     with ExitStack() as undo:

@@ -157,7 +157,7 @@ def test_a_refused_credential_is_named_and_not_tried_again(scheme, status, body,
         use_storage(s3_environment(endpoint) | gcs_environment(endpoint))
         assert "was refused" in refused("train", "quick", *micro_settings(shards, f"{scheme}://b/run"))
         assert "was refused" in refused("train", "quick", f"data.train={scheme}://b/train")
-    assert len(requests) == len(set(requests)) * (2 if "Expired" in body else 1)  # s3fs asks for a new token once.
+    assert len(requests) == len(set(requests)) * (3 if "Expired" in body else 1)  # The client itself repeats that one.
 
 
 def test_a_missing_bucket_and_other_urls_are_refused(either_bucket, shards, refused, tmp_path):
