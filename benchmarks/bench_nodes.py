@@ -18,6 +18,7 @@ from timing import YOLOV3, shards_of, workplace
 
 STEPS, CORES = 7, sorted(os.sched_getaffinity(0))
 CASES = {
+    "finetune, batch 8": ["finetune"],
     "quick, batch 8": ["quick"],
     "quick, batch 64": ["quick", "train.batch_size=64", "train.micro_batch_size=8"],
     "coco at 320, batch 16": ["coco", "model.size=320", "augment.multi_scale=[]", "train.batch_size=16"],

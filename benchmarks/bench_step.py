@@ -25,6 +25,7 @@ BATCH, STEPS = (64, 10) if ON_GPU else (8, 1)
 def step_function(side: str, shards: Path) -> Callable[[], torch.Tensor]:
     overrides = [
         f"data.train={shards / 'train'}",
+        "model.name=yolov3",
         "model.size=416",
         "augment.multi_scale=[]",
         "model.head=anchors",

@@ -51,6 +51,7 @@ for name, (recipe, size, batch, warm_up, lines) in CASES.items():
         print(f"  GFLOPs with 80 classes: ultralytics {their_flops:.1f}, ours {our_flops}")
     settings = [f"data.source={shards}", f"model.size={size}", "model.head=anchors", f"train.batch_size={batch}"]
     settings += [
+        f"model.name={name}",
         "augment.multi_scale=[]",
         f"tracking.every_steps={EVERY}",
         "tracking.mode=offline" if find_spec("wandb") else "tracking.mode=disabled",

@@ -88,7 +88,7 @@ def scores(dataset: Path, folder: Path) -> dict:
 
 def load(model: str, scratch: str):
     """With all the threads: by itself it would leave a core idle."""
-    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=scratch)
+    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", ORT_DISABLE_TELEMETRY="1", YOLO_CONFIG_DIR=scratch)
     os.environ.setdefault("YOLO_VERBOSE", "false")
     import torch
     from ultralytics import YOLO

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from PIL import Image
 
 import pipeline
 from pipeline.evaluation.scene import Detection, Scene
 from pipeline.evaluation.scoring import score_scene
 from pipeline.imaging.images import load_picture
+from pipeline.inference.onnx_runtime import open_session
 from timing import validation_split
 
 CLIENT = re.findall(r"(?ms)^```python\n(.*?)^```", (Path(__file__).parent.parent / "docs/deployment.md").read_text())[1]
@@ -50,7 +50,7 @@ def compare(dataset: Path) -> None:
     print(dataset.name)
     for name in (model, "model.onnx", "int8.onnx"):
         print(f"  yolov3 eval {Path(name).name}: AP {pipeline.evaluate(name, dataset)['AP']:.4f}", flush=True)
-    client, session = {}, onnxruntime.InferenceSession("end-to-end.onnx")
+    client, session = {}, open_session(Path("end-to-end.onnx").read_bytes())
     exec(CLIENT, client)
     report("the docs' client", lambda path: client["detect"](path, conf=0.001), dataset)
     report("end to end", lambda path: np.column_stack(session.run(None, {"image": load_picture(path).pixels})), dataset)

@@ -6,6 +6,7 @@ from pathlib import Path
 # Before torch loads. Tests run side by side, and must not use anyone's W&B account.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Importing it would ask PyPI for its newest version.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the tests that use ONNX Runtime without us
 os.environ["WANDB_MODE"] = "offline"
 os.environ.pop("SLURM_JOB_NODELIST", None)  # Inside an allocation, local nodes would become its nodes.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"

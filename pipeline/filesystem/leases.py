@@ -67,6 +67,13 @@ def _read(path: BucketPath) -> _Claim:
     return _Claim()
 
 
+def _lapse_seconds() -> int:
+    text = os.environ.get("YOLOV3_HOLD_SECONDS") or str(_LAPSE_SECONDS)
+    if not (text.isdecimal() and int(text)):
+        raise UserError(f"YOLOV3_HOLD_SECONDS cannot be '{text}'. Give a whole number from 1.")
+    return int(text)
+
+
 def _refuse_writes() -> None:
     raise UserError("Another process has taken this run over, since this one had stopped answering. Leave it to that.")
 
@@ -74,7 +81,7 @@ def _refuse_writes() -> None:
 class _Lease:
     def __init__(self, path: BucketPath) -> None:
         self._path, self._holder = path, uuid.uuid4().hex
-        self._seconds = float(os.environ.get("YOLOV3_HOLD_SECONDS") or _LAPSE_SECONDS)
+        self._seconds = _lapse_seconds()
         self.version, self.is_lost, self.ended = ABSENT, False, threading.Event()
 
     def take(self, wait: bool) -> bool:
@@ -84,6 +91,7 @@ class _Lease:
                 if now != ABSENT and not wait:
                     return False
             elif self._renew():
+                self._require_conditions()
                 return True
 
     def keep(self) -> None:
@@ -98,6 +106,16 @@ class _Lease:
         self.is_lost = self.is_lost or _read(self._path).holder != self._holder
         if self.is_lost:
             _refuse_writes()
+
+    def _require_conditions(self) -> None:
+        """Some servers that speak S3's protocol pass over them, and would let two trainers in."""
+        version, self.version = self.version, ABSENT
+        if self._renew():
+            self._path.delete_version(self.version)
+            raise UserError(
+                f"The server of {self._path.parent} ignores conditional writes. Upgrade it, or use another."
+            )
+        self.version = version
 
     def _renew(self) -> bool:
         claim = msgspec.json.encode(_Claim(self._holder, self._seconds, time.time()))

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import warnings
 from importlib.util import find_spec
 from typing import Any
@@ -16,6 +17,8 @@ from pipeline.inference.cuda_graphs import Predict
 from pipeline.inference.predictor import Predictor, difference
 
 logger = logging.getLogger(__name__)
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It would report to Microsoft, from its import on.
 
 _CUDA, _CPU, _ERRORS_ONLY = "CUDAExecutionProvider", "CPUExecutionProvider", 3
 _SAME_AS_TORCH = 1e-3

@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 _FORWARDED = (
     *("NCCL_", "TORCH_NCCL_", "GLOO_", "FI_", "UCX_", "LD_LIBRARY_PATH", "OMP_NUM_THREADS"),
-    *("WANDB_", "HF_", "AWS_", "GOOGLE_"),
+    *("WANDB_", "HF_", "AWS_", "GOOGLE_", "YOLOV3_MIRROR", "YOLOV3_HOLD_SECONDS"),
 )
 _REJOIN_SECONDS = 45  # The others take about half a minute to give a node up and go on.
 _LOG_LINES_SHOWN = 30

@@ -5,6 +5,7 @@ from pipeline.data.classes import shared_classes
 from pipeline.data.fitted_tones import WHITE
 from pipeline.imaging.tones import AS_STORED, FULL_RANGE
 from pipeline.model.names import name_of
+from pipeline.model.specs import AnchorHead
 from pipeline.planning.choices import Choice, Choices
 from pipeline.store.model_card import is_model_file, model_path, read_header, require_plugin
 
@@ -19,6 +20,8 @@ def inherited(config: Config, classes: list[str] | None = None) -> Choices:
     parent, reason = read_header(model_path(config.model.weights)).card, "as in the parent model"
     require_plugin(parent, config.model.allowed_plugins, config.model.weights)
     values: dict[str, object] = {"model.name": name_of(parent.architecture), "model.resize": parent.resize}
+    if config.model.head:  # the recipe's
+        values["model.head"] = "anchors" if isinstance(parent.architecture.head, AnchorHead) else "anchor-free"
     if not config.augment.multi_scale:  # A range of sizes belongs with the recipe's own size.
         values["model.size"] = parent.size[0] if parent.size[0] == parent.size[1] else list(parent.size)
     if parent.tiling:

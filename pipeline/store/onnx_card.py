@@ -1,5 +1,6 @@
 """What one of our ONNX files says about itself, as JSON in its metadata."""
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
 import msgspec
@@ -56,11 +57,9 @@ def is_onnx_file(name: object) -> bool:
 
 
 def read_onnx(path: Place) -> tuple[OnnxCard, "ModelProto"]:
-    try:
-        import onnx
-        import onnxruntime  # noqa: F401
-    except ImportError:
-        raise missing_extra("An ONNX file", "onnx") from None
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise missing_extra("An ONNX file", "onnx")
+    import onnx
     from google.protobuf.message import DecodeError
 
     try:

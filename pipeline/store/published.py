@@ -1,7 +1,6 @@
 """Darknet's published COCO detectors by name: fetched from their publishers once, checked, and kept as model files."""
 
 import os
-import shutil
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -105,7 +104,7 @@ def _fetch(site: str, file: File, cache: Path, scratch: Path) -> Path:
     url, by_hand = f"{(os.environ.get('YOLOV3_MIRROR') or site).rstrip('/')}/{file.name}", cache / file.name
     remedy = f"Name another site in YOLOV3_MIRROR, or get the file elsewhere and put it at {by_hand}"
     if by_hand.exists():
-        origin, path = str(by_hand), Path(shutil.copy(by_hand, scratch))
+        origin, path = str(by_hand), by_hand
     else:
         origin, path = without_secrets(url), scratch / file.name
         download(url, path, file.bytes, remedy)

@@ -20,7 +20,7 @@ def test_a_dry_run_prints_a_recipe_that_loads_the_same_and_writes_nothing(recipe
 
 def test_overrides_beat_the_recipe_which_beats_the_defaults():
     config = load_config("coco", ["train.epochs=7", "optimizer.lr=1e-3"])
-    assert (config.train.epochs, config.optimizer.lr, config.model.name, config.run.seed) == (7, 0.001, "yolov3", 0)
+    assert (config.train.epochs, config.optimizer.lr, config.model.size, config.run.seed) == (7, 0.001, 640, 0)
 
 
 @given(

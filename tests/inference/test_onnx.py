@@ -29,7 +29,7 @@ from pipeline.planning.model_design import named_architecture
 from pipeline.store.model_card import read_header
 from pipeline.store.model_file import save_model
 from pipeline.store.onnx_card import read_onnx
-from support import code_blocks, lively_network
+from support import code_blocks, lively_network, run
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +161,12 @@ def test_what_an_onnx_file_cannot_do_is_refused(model, plain, refused, tmp_path)
     assert "--data" in refused("export", model, "m.onnx", "--format=onnx", "--precision=int8")
     assert "--end-to-end" in refused("export", model, "m.onnx", "--format=onnx", "--conf=0.5")
     assert "choose onnx" in refused("export", model, "m", "--format=darknet", "--end-to-end")
+
+
+def test_onnx_runtime_s_telemetry_is_off_before_it_is_imported():
+    check = "import os, sys, pipeline.inference.detector; print(os.environ[sys.argv[1]], 'onnxruntime' in sys.modules)"
+    name = "ORT_DISABLE_TELEMETRY"
+    assert run(["env", "-u", name, sys.executable, "-c", check, name]).stdout == "1 False\n"
 
 
 def test_a_torch_without_its_older_exporter_or_its_private_operators_still_predicts(model, scenes, monkeypatch):

@@ -85,3 +85,7 @@ def test_status_and_a_dry_run_show_the_real_network_and_the_parent(parent, shard
         assert f"darknet-cfg, {head} head" in printed and str(parent) in printed and "yolov3-tiny" not in printed
     assert "already" in cli("train", "quick", *child(shards, parent)) and "already" in cli("train", "run/config.yaml")
     assert "brings its own network" in refused("train", "quick", *child(shards, parent, "model.width=64"))
+
+
+def test_a_recipe_s_head_gives_way_to_the_parent_s(model, cli):
+    assert "anchor head" in cli("train", "coco", f"model.weights={model}", "--dry-run")

@@ -111,6 +111,14 @@ def test_of_many_takers_one_gets_a_lease_and_keeps_it(either_bucket):
     assert not path.exists()
 
 
+def test_a_server_that_ignores_conditions_is_refused(s3, shards, refused, monkeypatch):
+    answer = s3.server.app
+    monkeypatch.setattr(
+        s3.server, "app", lambda request, respond: answer(request | {"HTTP_IF_NONE_MATCH": ""}, respond)
+    )
+    assert "ignores conditional writes" in refused("train", "quick", *micro_settings(shards, f"{s3.bucket}/run"))
+
+
 @pytest.mark.parametrize("before", [None, b"old"])
 @pytest.mark.parametrize("late", [lambda file: file.write_bytes(b"stale"), lambda file: file.unlink()])
 def test_a_pause_right_after_the_check_of_the_lease_overwrites_nothing(either_bucket, before, late, monkeypatch):

@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from functools import partial
 from hashlib import sha256
 
 import pytest
@@ -14,6 +15,8 @@ import torch
 from safetensors.torch import load_file
 
 from pipeline.cli import _parser
+from pipeline.imaging.images import load_picture
+from pipeline.inference import detector
 from pipeline.store.model_file import load_model
 from support import MICRO_CFG, ROOT, YOLOV3, result_of, run
 
@@ -42,7 +45,7 @@ def assert_same_step(before, found, expected):
 
 @pytest.mark.parametrize(("name", "steps"), [(MICRO_CFG, 200), ("timm/mobilenetv3_small_050", 2)])
 def test_a_released_run_is_found_scored_alike_and_goes_on_as_it_would_have(
-    name, steps, released, scenes, cli, tmp_path
+    monkeypatch, name, steps, released, scenes, cli, tmp_path
 ):
     settings = [
         f"data.source={scenes}",
@@ -69,6 +72,8 @@ def test_a_released_run_is_found_scored_alike_and_goes_on_as_it_would_have(
     detections = (folder / f"eval/step-{steps}/detections.json").read_text()
     result = result_of(folder, steps)
     shutil.rmtree(folder / "eval")
+    # That release predicted on JPEGs that were decoded at a reduced size, as training still does.
+    monkeypatch.setattr(detector, "load_picture", partial(load_picture, canvas=(64, 64)))
     cli("eval", folder)
     assert result_of(folder, steps)["AP"] == pytest.approx(result["AP"], abs=1e-3) and len(detections) > 100
 
