@@ -40,10 +40,8 @@ def library_pause() -> float:
 dataset, scratch = workplace()
 source = f"data.source={shards_of(dataset, scratch)}"
 keep_freed_memory()
-plan, world = (
-    plan_run(load_config("coco", [source, "model.name=yolov3", "model.head=anchors"]), "coco", Machine()),
-    World(choose_device("auto")),
-)
+config = load_config("coco", [source, "model.name=yolov3", "model.head=anchors"])
+plan, world = plan_run(config, "coco", Machine()), World(choose_device("auto"))
 state = Trainer(plan, world).state
 writer = CheckpointWriter(scratch / "checkpoints", plan.card, world)
 plain = partial(seconds, lambda: torch.save(state.tensors(), scratch / "state.pt"))

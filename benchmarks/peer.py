@@ -156,7 +156,26 @@ def export(model: str, scratch: str, **settings: object) -> None:
         network.ckpt = {}
         network.save(saved := f"{scratch}/peer-{Path(model).stem}-{settings['imgsz']}.pt")
         network = load(saved, scratch)
+    if settings["format"] == "openvino":
+        convert_through_onnx(f"{scratch}/traced.onnx")
     print(network.export(**settings))
+
+
+def convert_through_onnx(path: str) -> None:
+    """Its OpenVINO export needs `torch.jit.trace`, which torch 2.16 lacks."""
+    import openvino
+    import torch
+
+    def read(_traced, **_options):
+        model = openvino.Core().read_model(path)
+        for operation in model.get_ops():  # It finds its head's decoding by names of the form module.child/operation.
+            modules, _, kind = operation.get_friendly_name().lstrip("/").rpartition("/")
+            operation.set_friendly_name(f"{modules.replace('/', '.')}/{kind}")
+        return model
+
+    if not hasattr(torch.jit, "trace"):
+        torch.jit.trace = lambda model, images, **_: torch.onnx.export(model, images, path, dynamo=False)
+        openvino.convert_model = read
 
 
 def serve_predictions(model: str, scratch: str, photos: list[str], imgsz: int) -> None:

@@ -112,9 +112,7 @@ class _Lease:
         version, self.version = self.version, ABSENT
         if self._renew():
             self._path.delete_version(self.version)
-            raise UserError(
-                f"The server of {self._path.parent} ignores conditional writes. Upgrade it, or use another."
-            )
+            raise UserError(f"The server of {self._path.parent} ignores conditional writes. Upgrade or change it.")
         self.version = version
 
     def _renew(self) -> bool:
