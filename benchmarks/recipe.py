@@ -48,6 +48,8 @@ def train(name: str, size: int, *settings: str) -> dict:
 def train_peer(size: int, minutes: float) -> dict:
     data = peer.converted(dataset, out / "yolo")
     settings = {"imgsz": size, "batch": 16, "time": minutes / 60, "close_mosaic": 1}
+    # Left to itself it takes MuSGD here, and then finishes one epoch on a CPU without bf16.
+    settings |= {"optimizer": "AdamW", "lr0": 0.002, "warmup_bias_lr": 0, "warmup_epochs": 1}
     command = peer.command("train", model="yolo26n.yaml", scratch=out, name="peer", data=data, **settings)
     return {"seconds": seconds(lambda: run(*command))} | peer.scores(dataset, out / "peer")
 
