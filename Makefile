@@ -21,10 +21,10 @@ REQUEST = --nodes=$(call word_of,NODES) --gpus=$(call word_of,GPUS) \
 	$(if $(value RECIPE),$(call word_of,RECIPE),$(if $(value DATA),finetune,demo)) \
 	$(if $(value DATA),data.source=$(call word_of,DATA)) $(if $(value RUN),run.dir=$(call word_of,RUN)) $(value ARGS)
 
-.PHONY: other-torch help setup train submit eval data test lint bench gpu-check drill
+.PHONY: other-torch help setup train submit eval data test test-slow lint bench gpu-check drill
 
 help: ## list these targets
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 8
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
 
 setup: $(INSTALLED) ## create .venv and install the project; the other targets do this when needed: [TORCH_INDEX=url]
 
@@ -44,6 +44,9 @@ data: $(INSTALLED) ## fetch COCO 2017 into datasets/coco, verify it and shard it
 test: $(INSTALLED) ## run the tests: [ARGS="pytest options"]
 	@$(BIN)/python -m compileall -q pipeline # once, and not in each of the tests' hundreds of processes
 	$(BIN)/pytest -n 2 --dist worksteal $(value ARGS)
+
+test-slow: $(INSTALLED) ## run the long tests that `test` leaves out
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(value ARGS)
 
 lint: $(INSTALLED) ## check style, types and the layering of imports
 	$(BIN)/ruff check .

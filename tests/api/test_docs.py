@@ -50,6 +50,7 @@ def test_the_tutorial(scenes, tmp_path):
     assert pytest.approx(list(map(float, best)), abs=2) in candidates
 
 
+@pytest.mark.slow
 def test_the_python_page(scenes, tmp_path):
     shutil.copytree(scenes, tmp_path / "my-data")
     writer = cv2.VideoWriter("clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 12, (160, 128))

@@ -115,6 +115,7 @@ def container_command(pod, variables):
 
 
 @needs("ip")
+@pytest.mark.slow
 def test_the_manifests_train_on_two_hosts_through_an_eviction_and_a_loss_of_both(
     namespaces, s3, scenes, unbroken, start_machine, cli
 ):

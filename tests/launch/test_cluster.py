@@ -85,6 +85,7 @@ def test_hosts_train_over_ssh_outlive_the_rendezvous_host_and_stop_with_the_laun
 
 
 @needs("sbatch", "slurmd", "munged", "ip")
+@pytest.mark.slow
 def test_a_slurm_job_is_signalled_requeues_resumes_and_is_evaluated(shards, tmp_path):
     run_dir = tmp_path / "it's 100%j"
     settings = shlex.join(micro_settings(shards, run_dir, "train.steps=300", "eval.every_steps=100"))

@@ -112,6 +112,7 @@ def test_the_demo_learns_on_two_nodes(tmp_path):
         assert re.search(rf"(?m)^\d{{4}}-\d\d-\d\d [\d:,]+ rank {rank} {text}", logs)
 
 
+@pytest.mark.slow
 def test_recipe_coco_takes_steps_on_two_nodes_and_is_evaluated(tmp_path):
     sizes = ["model.size=96", "augment.multi_scale=[64,128]"]
     settings = shlex.join(["train.steps=2", "train.batch_size=4", *sizes, f"data.shards_dir={tmp_path}"])
@@ -174,6 +175,7 @@ def test_a_stuck_rank_ends_in_a_message(shards, tmp_path):
     assert (tmp_path / f"run/checkpoints/step-{re.search(r'since step (.*?):', printed)[1]}").exists()
 
 
+@pytest.mark.slow
 def test_a_node_leaves_and_joins_again(shards, tmp_path):
     def wait_for_line(text):
         assert any(text in line for line in launcher.stdout)
@@ -213,6 +215,7 @@ def test_a_node_with_other_code_is_named(shards, tmp_path):
         assert "(rank 1) differs from" in message and "code version" in message
 
 
+@pytest.mark.slow
 def test_a_short_fault_drill():
     printed = run([*MAKE, "drill", "ARGS=--kills=5 --ranks=2 --outage=5"]).stdout
     assert "5 kills on 2 ranks: the same weights" in printed

@@ -54,6 +54,7 @@ def test_a_resumed_job_ends_with_the_weights_of_an_unbroken_one(ranks, shards, t
     assert logged_steps(tmp_path / "resumed") == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_a_frozen_start_resumes_exactly_from_before_and_after_its_end(model, shards, tmp_path):
     def train(name):
         settings = [f"model.weights={model}", "train.freeze_until=0.5", "train.steps=6", "train.micro_batch_size=2"]
@@ -123,6 +124,7 @@ def test_a_run_goes_from_2_ranks_to_1_to_3_like_an_unbroken_one(model, shards, t
     )  # So the batches were the same.
 
 
+@pytest.mark.slow
 def test_two_compiled_ranks_resume_and_match_eager_ones_over_sizes_and_micro_batches(shards, tmp_path):
     def train(name, *more):
         smooth = ["optimizer.name=sgd", "optimizer.lr=0.01", "train.precision=fp32", "model.name=plain.cfg"]
