@@ -16,7 +16,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 from object_stores import s3_environment, s3_server
 
-SECONDS = 180  # three checkpoints, from the moment at which the first begins
+SECONDS = 120  # two checkpoints, from the moment at which the first begins
 
 
 def steps_per_second(run_dir: str) -> float:

@@ -16,10 +16,11 @@ import psutil
 import pytest
 import yaml
 
+import pipeline
 from pipeline.filesystem.buckets import place
 from pipeline.store.model_card import read_header
 from pipeline.tracking.metrics_log import read_rows
-from support import MICRO_CFG, ROOT, YOLOV3, needs, run, torchrun, wait_for
+from support import MICRO_CFG, ROOT, YOLOV3, micro_overrides, micro_settings, needs, run, torchrun, wait_for
 
 MANIFESTS = ROOT / "launch/kubernetes"
 RECIPE = f"""
@@ -177,3 +178,15 @@ def test_a_real_api_server_takes_the_manifests(tmp_path):
     made = {each["kind"]: each["spec"] for each in made if "spec" in each}
     assert made["Service"]["selector"].items() <= made["Job"]["template"]["metadata"]["labels"].items()
     assert made["Job"]["podReplacementPolicy"] == "Failed" and "CronJob" in made
+
+
+@pytest.mark.slow
+def test_the_launcher_and_the_doctor_take_a_bucket(s3, shards):
+    assert (
+        "shared, in a bucket"
+        in run([*YOLOV3, "doctor", "--nodes=2", "quick", *micro_settings(shards, s3.bucket)]).stdout
+    )
+    assert not place(s3.bucket).files()
+    trained = pipeline.train("quick", micro_overrides(shards, f"{s3.bucket}/run"))
+    assert trained.finished and trained.best_model.exists()
+    assert b"Trained" in next(log for log in (trained.path / "logs").files() if log.name == "node-0.log").read_bytes()
