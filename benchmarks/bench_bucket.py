@@ -3,7 +3,9 @@
 The trainer has one core, and the S3 server has the others, as if it were another machine.
 """
 
+import itertools
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -20,6 +22,7 @@ SECONDS = 120  # two checkpoints, from the moment at which the first begins
 
 
 def steps_per_second(run_dir: str) -> float:
+    """Also prints it as a share of the run's own median speed, which the machine's drift moves less."""
     settings = ["model.name=yolov3", "model.size=96", "train.batch_size=2", "train.steps=1000000", "train.device=cpu"]
     settings += ["checkpoint.every_minutes=1", "checkpoint.every_steps=1000000", "tracking.every_steps=5"]
     command = ["taskset", "-c", str(first_core), *YOLOV3, "train", "quick", f"data.source={shards}", *settings]
@@ -33,7 +36,10 @@ def steps_per_second(run_dir: str) -> float:
                 break
         trainer.kill()
     (start, first), (end, last) = next(moment for moment in moments if moment[0] > moments[0][0] + 45), moments[-1]
-    return (last - first) / (end - start)
+    rate = (last - first) / (end - start)
+    usual = statistics.median((b - a) / (t - s) for (s, a), (t, b) in itertools.pairwise(moments))
+    print(f"{run_dir}: {rate:.3f} steps/s, which is {rate / usual:.1%} of its median", flush=True)
+    return rate
 
 
 def fill(chunks: int) -> float:
