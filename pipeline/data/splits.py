@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -25,6 +26,7 @@ from pipeline.filesystem.urls import is_url
 logger = logging.getLogger(__name__)
 
 _EVALUATED_SPLITS = ("val", "test", "train")
+_CALIBRATION_SPLITS = ("train", "val", "test")
 _NAMED_SOURCES = 3
 _SCENE_COUNTS = {"train": 512, "val": 128}
 # These say less than the folder above them.
@@ -86,24 +88,24 @@ def require_validation_boxes(val: ShardSet) -> None:
 
 def open_for_evaluation(location: str, split: str | None = None) -> ShardSet:
     """One split's shards. Unless it is named, that is the validation split, the test split or the only one."""
-    folder, wanted = Folder(location), [split] if split else _EVALUATED_SPLITS
-    if folder.has(MANIFEST):
-        return ShardSet(folder)
-    sharded = [name for name in _EVALUATED_SPLITS if (folder / name).has(MANIFEST)]
-    splits = {} if sharded or folder.is_remote else {found.name: found for found in read_splits(Path(location))}
-    if not (name := next((name for name in wanted if name in (sharded or splits)), None)):
-        raise UserError(f"{folder} has no {split or 'val'} split. It has: {', '.join(sharded or splits) or 'none'}.")
-    shards = ShardSet((_write([splits[name]], DataConfig(source=location)) if splits else folder) / name)
-    logger.info(f"Evaluating on {shards.folder}")
-    return shards
+    return _open_first_of(location, [split] if split else _EVALUATED_SPLITS, "Evaluating")
 
 
 def open_for_calibration(location: str) -> ShardSet:
     """The training split, so that the images which are scored play no part. Without one, those that there are."""
-    try:
-        return open_for_evaluation(location, "train")
-    except UserError:
-        return open_for_evaluation(location)
+    return _open_first_of(location, _CALIBRATION_SPLITS, "Calibrating")
+
+
+def _open_first_of(location: str, wanted: Sequence[str], purpose: str) -> ShardSet:
+    if (folder := Folder(location)).has(MANIFEST):
+        return ShardSet(folder)
+    sharded = [name for name in _EVALUATED_SPLITS if (folder / name).has(MANIFEST)]
+    splits = {} if sharded or folder.is_remote else {found.name: found for found in read_splits(Path(location))}
+    if not (name := next((name for name in wanted if name in (sharded or splits)), None)):
+        raise UserError(f"{folder} has no {wanted[0]} split. It has: {', '.join(sharded or splits) or 'none'}.")
+    shards = ShardSet((_write([splits[name]], DataConfig(source=location)) if splits else folder) / name)
+    logger.info(f"{purpose} on {shards.folder}")
+    return shards
 
 
 def reopen_validation(data: DataConfig, moved_to: str) -> ShardSet:

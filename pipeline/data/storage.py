@@ -8,6 +8,7 @@ from urllib.parse import quote, urlsplit, urlunsplit
 
 from pipeline.config.schema import DataConfig
 from pipeline.errors import UserError
+from pipeline.filesystem.files import read_span
 from pipeline.filesystem.outages import riding_out
 from pipeline.filesystem.remote import EXTRAS, file_system, in_our_terms
 from pipeline.filesystem.urls import HIDDEN, is_url, without_secrets
@@ -47,7 +48,8 @@ class Folder:
         """A file or a span of its bytes, which is short if the file is. Raises FileNotFoundError."""
         file = self / name
         if not self.is_remote:
-            return riding_out(lambda: _read_local(Path(file.location), span), file, self.access.outage_minutes)
+            path, patience = Path(file.location), self.access.outage_minutes
+            return riding_out(lambda: read_span(path, span) if span else path.read_bytes(), file, patience)
         limits = {"start": span.start, "end": span.stop} if span else {}
         if self.scheme == "s3":  # Without a range s3fs first asks for the size, and a refusal of that gives no cause.
             limits.setdefault("start", 0)
@@ -98,9 +100,3 @@ class Folder:
         result = riding_out(one_try, self, self.access.outage_minutes if is_known else 0, self.access.retries)
         _servers_that_answered.add(server)
         return result
-
-
-def _read_local(path: Path, span: range | None) -> bytes:
-    with path.open("rb") as opened:
-        opened.seek(span.start if span else 0)
-        return opened.read(len(span) if span else -1)

@@ -55,7 +55,8 @@ def quantised(graph: ModelProto, detector: Detector, data: str) -> ModelProto:
             f"from {original:.4f} to {ap:.4f}."
         )
         if ap >= original - _ALLOWED_LOSS:
-            break
+            return rounded
+    logger.warning(f"This model loses {original - ap:.4f} AP in int8. If that is too much, export it in fp32.")
     return rounded
 
 

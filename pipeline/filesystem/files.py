@@ -133,8 +133,11 @@ def atomic_write(target: Place) -> Iterator[Path]:
 
 
 def write_bytes(path: Place, content: bytes) -> None:
-    with atomic_write(path) as draft:
-        draft.write_bytes(content)
+    if isinstance(path, BucketPath):  # An object appears whole, or not at all.
+        path.write_bytes(content)
+    else:
+        with atomic_write(path) as draft:
+            draft.write_bytes(content)
 
 
 def append_bytes(path: Place, content: bytes) -> bool:

@@ -36,8 +36,11 @@ def remove_folder(folder: Place, last_file: str = "") -> None:
     """It first stops counting, so that a kill leaves no half of it that looks whole."""
     if isinstance(folder, BucketPath):
         remove_files(sorted(folder.files(), key=lambda file: file.name != last_file))
-    elif folder.exists():
-        shutil.rmtree(folder.rename(str(draft_of(folder, f"old-{time.time_ns()}"))), ignore_errors=True)
+        return
+    if folder.exists():
+        folder.rename(str(draft_of(folder, f"old-{time.time_ns()}")))
+    for old in folder.parent.glob(draft_of(folder, "old-*").name):  # A kill may have left an earlier one.
+        shutil.rmtree(old, ignore_errors=True)
 
 
 def remove_drafts(folder: Place, last_file: str = "") -> None:

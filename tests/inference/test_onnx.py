@@ -16,6 +16,7 @@ from opencv_darknet import opencv_predictor
 from pipeline import Detector, UserError
 from pipeline.config.schema import ModelConfig
 from pipeline.data.shard_reader import ShardSet
+from pipeline.data.splits import open_for_calibration
 from pipeline.data.storage import Folder
 from pipeline.deployment.onnx_graph import as_file, end_to_end_graph
 from pipeline.evaluation.detection import detect_all
@@ -142,6 +143,16 @@ def test_int8_reports_its_ap_and_eval_and_predict_take_it(model, plain, shards, 
     assert small["AP"] > original["AP"] - 0.03 and b"QuantizeLinear" in (tmp_path / "small.onnx").read_bytes()
     assert "predictions-1" in cli("predict", "small.onnx", scenes / "val/000001.jpg")
     assert "predictions-2" in cli("predict", plain, scenes / "val/000001.jpg")
+
+
+def test_calibration_takes_validation_images_only_when_there_is_no_training_split(shards, tmp_path):
+    copy = shutil.copytree(shards, tmp_path / "shards")
+    assert open_for_calibration(str(copy)).folder.location == str(copy / "train")
+    (copy / "train/manifest.json").write_text("{")
+    with pytest.raises(UserError, match=r"train/manifest\.json"):
+        open_for_calibration(str(copy))
+    shutil.rmtree(copy / "train")
+    assert open_for_calibration(str(copy)).folder.location == str(copy / "val")
 
 
 def test_what_an_onnx_file_cannot_do_is_refused(model, plain, refused, tmp_path):

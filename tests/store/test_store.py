@@ -11,6 +11,7 @@ from pipeline.runtime.distributed import World
 from pipeline.store.checkpoints import CheckpointWriter, load_checkpoint, newest_checkpoint
 from pipeline.store.model_card import read_header
 from pipeline.store.model_file import load_model
+from pipeline.store.run_folder import RunFolder
 from support import CPU
 
 
@@ -77,3 +78,10 @@ def test_a_model_file_that_is_not_whole_or_not_ours_is_refused(spoil, message, m
     (tmp_path / "m.safetensors").write_bytes(spoil(model.read_bytes()))
     with pytest.raises(UserError, match=message):
         load_model(tmp_path / "m.safetensors")
+
+
+def test_forgetting_a_result_clears_what_a_kill_left_of_the_last_try(tmp_path):
+    for name in ("step-5", ".partial-step-5-old-1", "step-50", ".partial-step-50-old-1"):
+        (tmp_path / "eval" / name).mkdir(parents=True)
+    RunFolder(tmp_path).forget_result(5)
+    assert sorted(path.name for path in (tmp_path / "eval").iterdir()) == [".partial-step-50-old-1", "step-50"]
