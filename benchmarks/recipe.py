@@ -7,6 +7,7 @@ Each run is added to OUT/runs.json as it ends, and a second call goes on from th
 import argparse
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,13 +22,28 @@ from timing import make_train, run, seconds, shards_of
 BATCH = 8
 SGD = "optimizer.name=nesterov", "optimizer.lr=0.00125", "optimizer.weight_decay=0.0005", "optimizer.clip_norm=35"
 ANCHORS = ("model.head=anchors",)
-EARLIER = (*SGD, *ANCHORS, "loss.classes=1", "augment.mosaic_until=0.95")  # as `coco` was in version 1, at this batch
-CHOICES = {
-    "coco": (),
+# The choices start from these usual values, and `coco` has those that did better.
+USUAL = "optimizer.lr=0.00177", "optimizer.momentum=0.9", "optimizer.weight_decay=0.00354", "schedule.name=cosine"
+USUAL += "schedule.final=0.05", "augment.mosaic_until=0.9", "augment.mixup=0.5"
+EARLIER = (*USUAL, *SGD, *ANCHORS, "loss.classes=1", "augment.mosaic_until=0.95")  # `coco` of version 1, at this batch
+IN_EQUAL_TIME = {
+    "usual values": (),
     "anchors": ANCHORS,
     "SGD": SGD,
     "anchors with the paper's assignment": (*ANCHORS, "loss.name=paper", "loss.box=1", "loss.classes=1"),
     "no mixup": ("augment.mixup=0",),
+}
+FASTER = ("optimizer.lr=0.0035",)
+LARGER = f"train.batch_size={4 * BATCH}", "optimizer.weight_decay=0.00707"
+ON_EQUAL_IMAGES = {
+    "less mixup": (),
+    "twice the rate": FASTER,
+    "four times the rate": ("optimizer.lr=0.007",),
+    "less momentum": (*FASTER, "optimizer.momentum=0.8"),
+    "linear decay, fewer mosaics": (*FASTER, "schedule.name=linear", "schedule.final=0.01", "augment.mosaic_until=0.7"),
+    "larger batch": (*LARGER, *FASTER),
+    "larger batch, twice the rate": (*LARGER, "optimizer.lr=0.007"),
+    "larger batch, less momentum": (*LARGER, "optimizer.lr=0.007", "optimizer.momentum=0.75"),
 }
 
 
@@ -54,10 +70,13 @@ def train_peer(size: int, minutes: float) -> dict:
     return {"seconds": seconds(lambda: run(*command))} | peer.scores(dataset, out / "peer")
 
 
+def recorded() -> dict:
+    return json.loads(path.read_text()) if (path := out / "runs.json").exists() else {}
+
+
 def once(name: str, work: Callable[[], dict]) -> dict:
-    record = json.loads(path.read_text()) if (path := out / "runs.json").exists() else {}
-    if name not in record:
-        path.write_text(json.dumps(record := record | {name: work()}, indent=1))
+    if name not in (record := recorded()):
+        (out / "runs.json").write_text(json.dumps(record := record | {name: work()}, indent=1))
     result = record[name]
     print(f"{name}: AP {result['AP']:.4f}, AP50 {result['AP50']:.4f} in {result['seconds']:.0f} s", flush=True)
     return result
@@ -74,9 +93,13 @@ dataset, out, size = arguments.dataset.resolve(), arguments.out.resolve(), argum
 out.mkdir(parents=True, exist_ok=True)
 length = f"train.minutes={arguments.minutes}"
 if arguments.part == "choices":
-    held_out = f"data.train={shards_of(dataset, out) / 'train'}"
-    for number, (name, changes) in enumerate(CHOICES.items()):
-        once(name, lambda: train(f"choice-{number}", size, length, held_out, *changes))  # noqa: B023
+    start = f"data.train={shards_of(dataset, out) / 'train'}", *USUAL
+    for number, (name, changes) in enumerate(IN_EQUAL_TIME.items()):
+        once(name, partial(train, f"choice-{number}", size, length, *start, *changes))
+    for number, (name, changes) in enumerate(ON_EQUAL_IMAGES.items()):
+        steps = recorded()["usual values"]["steps"] // (4 if LARGER[0] in changes else 1)
+        settings = *start, f"train.steps={steps}", "augment.mixup=0.15", *changes
+        once(name, partial(train, f"tuning-{number}", size, *settings))
 else:
     steps = once("coco", lambda: train("coco", size, length))["steps"]
     once("ultralytics", lambda: train_peer(size, arguments.minutes))

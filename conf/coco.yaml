@@ -5,17 +5,15 @@ model:
   head: anchor-free
   size: 640
 augment:
-  mixup: 0.5
-  mosaic_until: 0.9
+  mixup: 0.15
+  mosaic_until: 0.8
   scale: 0.5
   multi_scale: [448, 832]
 optimizer:
   name: muon
-  lr: 0.005
-  weight_decay: 0.01  # The weights forget in 20,000 steps, about 11 epochs of COCO.
-schedule:
-  name: cosine
-  final: 0.05
+  lr: 0.01
+  momentum: 0.8
+  weight_decay: 0.005  # The weights forget in 20,000 steps, about 11 epochs of COCO.
 train:
   epochs: 100
   batch_size: null
