@@ -27,13 +27,18 @@ def test_precision_follows_the_gpu(generation, dtype, monkeypatch):
     assert choose_dtype("auto", GPU) == dtype
 
 
-@pytest.mark.parametrize(("optimizer", "rate", "decay"), [("muon", 4, 4), ("nesterov", 16, 1), ("adam", 4, 1)])
+@pytest.mark.parametrize(("optimizer", "rate", "decay"), [("muon", 2, 8), ("nesterov", 16, 1), ("adam", 2, 1)])
 def test_the_batch_follows_the_gpus_and_the_rates_follow_the_batch(optimizer, rate, decay, shards):
     few, many = (planned(shards, "coco", gpus, f"optimizer.name={optimizer}").config for gpus in (2, 64))
     assert (few.train.batch_size, many.train.batch_size) == (64, 1024)
     assert few.optimizer.lr == load_config("coco").optimizer.lr == pytest.approx(many.optimizer.lr / rate)
     assert many.optimizer.weight_decay == pytest.approx(decay * few.optimizer.weight_decay)
     assert math.log(many.train.average_decay) == pytest.approx(16 * math.log(few.train.average_decay), rel=1e-3)
+
+
+def test_below_its_limit_muon_s_rate_follows_the_root_of_the_batch(shards):
+    recipe, halved = load_config("coco").optimizer, planned(shards, "coco", 1, "train.batch_size=16").config.optimizer
+    assert (halved.lr, halved.weight_decay) == pytest.approx((recipe.lr / 2, recipe.weight_decay / 2))
 
 
 def test_a_given_rate_is_not_scaled_and_a_scaled_one_stays_with_the_run(shards, cli):

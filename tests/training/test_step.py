@@ -40,15 +40,17 @@ def test_each_recipe_lowers_the_loss(recipe, shards):
 
 
 def test_schedules_have_their_published_shapes():
-    def factors(recipe, total, *steps):
-        return [Schedule(load_config(recipe).schedule, total, steps_per_epoch=10).factor(step) for step in steps]
+    def factors(recipe, total, *steps, settings=()):
+        schedule = Schedule(load_config(recipe, settings).schedule, total, steps_per_epoch=10)
+        return list(map(schedule.factor, steps))
 
     assert factors("paper", 500_200, 499, 999, 399_999, 400_000, 449_999, 450_000) == pytest.approx(
         [1 / 16, 1, 1, 0.1, 0.1, 0.01]
     )
     assert factors("classic", 1000, 0, 199, 200, 400) == pytest.approx([1, 1, 0.1, 0.01])
     assert factors("quick", 1001, 49, 100, 325, 1000) == pytest.approx([0.5, 1, 0.7525, 0.01])
-    assert factors("coco", 1001, 49, 100, 400, 1000) == pytest.approx([0.5, 1, 0.7625, 0.05])
+    cosine = ["schedule.name=cosine", "schedule.final=0.05"]
+    assert factors("coco", 1001, 49, 100, 400, 1000, settings=cosine) == pytest.approx([0.5, 1, 0.7625, 0.05])
 
 
 def test_the_backbone_has_its_own_rate_and_only_weights_decay(shards):
