@@ -101,8 +101,8 @@ if arguments.part == "choices":
         settings = *start, f"train.steps={steps}", "augment.mixup=0.15", *changes
         once(name, partial(train, f"tuning-{number}", size, *settings))
 else:
-    steps = once("coco", lambda: train("coco", size, length))["steps"]
-    once("ultralytics", lambda: train_peer(size, arguments.minutes))
+    ours = once("coco", lambda: train("coco", size, length))
+    once("ultralytics", lambda: train_peer(size, ours["seconds"] / 60))  # Ours may have run over its budget.
     once("earlier coco", lambda: train("earlier", size, length, *EARLIER))
-    larger = f"train.batch_size={4 * BATCH}", f"train.steps={steps // 4}"
+    larger = f"train.batch_size={4 * BATCH}", f"train.steps={ours['steps'] // 4}"
     once("coco at four times the batch", lambda: train("larger", size, *larger))
