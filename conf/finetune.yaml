@@ -6,6 +6,7 @@ model:
   size: null
 optimizer:
   lr: 0.008
+  momentum: 0.8
   backbone_lr: 0.0003
 augment:
   mosaic: 0.7  # Not always, since a mosaic cuts large objects short.
