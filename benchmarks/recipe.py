@@ -70,13 +70,10 @@ def train_peer(size: int, minutes: float) -> dict:
     return {"seconds": seconds(lambda: run(*command))} | peer.scores(dataset, out / "peer")
 
 
-def recorded() -> dict:
-    return json.loads(path.read_text()) if (path := out / "runs.json").exists() else {}
-
-
 def once(name: str, work: Callable[[], dict]) -> dict:
-    if name not in (record := recorded()):
-        (out / "runs.json").write_text(json.dumps(record := record | {name: work()}, indent=1))
+    record = json.loads(path.read_text()) if (path := out / "runs.json").exists() else {}
+    if name not in record:
+        path.write_text(json.dumps(record := record | {name: work()}, indent=1))
     result = record[name]
     print(f"{name}: AP {result['AP']:.4f}, AP50 {result['AP50']:.4f} in {result['seconds']:.0f} s", flush=True)
     return result
@@ -94,10 +91,12 @@ out.mkdir(parents=True, exist_ok=True)
 length = f"train.minutes={arguments.minutes}"
 if arguments.part == "choices":
     start = f"data.train={shards_of(dataset, out) / 'train'}", *USUAL
-    for number, (name, changes) in enumerate(IN_EQUAL_TIME.items()):
-        once(name, partial(train, f"choice-{number}", size, length, *start, *changes))
+    timed = {
+        name: once(name, partial(train, f"choice-{number}", size, length, *start, *changes))
+        for number, (name, changes) in enumerate(IN_EQUAL_TIME.items())
+    }
     for number, (name, changes) in enumerate(ON_EQUAL_IMAGES.items()):
-        steps = recorded()["usual values"]["steps"] // (4 if LARGER[0] in changes else 1)
+        steps = timed["usual values"]["steps"] // (4 if LARGER[0] in changes else 1)
         settings = *start, f"train.steps={steps}", "augment.mixup=0.15", *changes
         once(name, partial(train, f"tuning-{number}", size, *settings))
 else:
