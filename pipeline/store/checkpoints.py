@@ -56,7 +56,7 @@ def newest_checkpoint(folder: Place) -> Checkpoint | None:
     for step in reversed(steps):
         path = folder / f"step-{step}"
         try:
-            record = read_json(path / CHECKPOINT_RECORD, _Record, "a checkpoint record")
+            record = _read_record(path)
             whole = all(file_sha256(path / name) == digest for name, digest in record.sha256.items())
         except (UserError, FileNotFoundError):
             whole = False
@@ -177,5 +177,22 @@ class CheckpointWriter:
 
     def _keep_newest(self, newest: int, count: int) -> None:
         (self._folder / NO_CHECKPOINT_YET).unlink(missing_ok=True)
-        for step in [step for step in steps_in(self._folder) if step <= newest][:-count]:
-            remove_folder(self._folder / f"step-{step}", CHECKPOINT_RECORD)
+        older = [self._folder / f"step-{step}" for step in steps_in(self._folder) if step < newest]
+        if len(older) < count:
+            return
+        kept = 1
+        while older and kept < count:
+            # The last write of a trainer that lost the run may have made a folder. It must not push out a real one.
+            kept += _has_its_files(older.pop())
+        for folder in older:
+            remove_folder(folder, CHECKPOINT_RECORD)
+
+
+def _has_its_files(folder: Place) -> bool:
+    with suppress(UserError, FileNotFoundError):
+        return {path.name for path in folder.glob("*")}.issuperset(_read_record(folder).sha256)
+    return False
+
+
+def _read_record(folder: Place) -> _Record:
+    return read_json(folder / CHECKPOINT_RECORD, _Record, "a checkpoint record")

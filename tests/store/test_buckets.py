@@ -90,7 +90,9 @@ def test_a_paused_trainer_loses_its_run_and_harms_nothing(s3, shards, cli, refus
         finally:
             first.send_signal(signal.SIGCONT)
         assert "taken this run over" in first.communicate(timeout=100)[0] and first.returncode == 1
-    assert versions() == before
+    # No request can depend on another object, so a write that had passed its check may still make a new file.
+    late = (after := versions()).keys() - before.keys()
+    assert before.items() <= after.items() and len(late) <= 1 and all("/checkpoints/" in name for name in late)
     assert [row["step"] for row in read_rows(place(run_dir) / "metrics.jsonl")] == list(range(1, 61))
 
     with ThreadPoolExecutor() as threads:

@@ -20,6 +20,20 @@ def writer(model, tmp_path):
     return CheckpointWriter(tmp_path, read_header(model).card, World(CPU))
 
 
+@pytest.mark.parametrize("record", [False, True])
+def test_a_late_write_of_an_earlier_trainer_pushes_out_no_checkpoint(writer, tmp_path, record):
+    def save(step):
+        writer.save(step, {"w": torch.zeros(2)}, keep=2)
+        writer.wait()
+        return sorted(path.name for path in tmp_path.iterdir())
+
+    save(4), save(5)
+    (tmp_path / "step-6").mkdir()
+    shutil.copy(next((tmp_path / "step-5").glob("*.json" if record else "*.safetensors")), tmp_path / "step-6")
+    assert save(7) == ["step-5", "step-6", "step-7"]
+    assert save(8) == ["step-7", "step-8"]
+
+
 def test_a_background_save_holds_the_values_of_its_own_step(writer, tmp_path):
     live = torch.zeros(2_000_000)
     for step in (1, 2, 3):
